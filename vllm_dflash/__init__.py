@@ -1,0 +1,1 @@
+"""Adaptive speculative decoding for vLLM."""

@@ -1,0 +1,28 @@
+"""The user's options, resolved against the target and the drafter."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vllm_dflash.checkpoints import Drafter
+from vllm_dflash.options import Options
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+ATTRIBUTE = "dflash_settings"  # on the `SpeculativeConfig`, which reaches every process
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    drafter: Drafter | None
+    depth: int  # the drafter's deepest draft; 0 with no drafter
+    reach: int  # the deepest path, copies included: vLLM's `num_speculative_tokens`
+    tree: int  # the most draft nodes per request; 0 for chains
+    copy: bool
+    delegated: bool  # vLLM's own speculator drafts, not one of our proposers
+
+
+def settings_of(config: "VllmConfig") -> Settings | None:
+    """None unless the engine runs our method."""
+    return getattr(config.speculative_config, ATTRIBUTE, None)
