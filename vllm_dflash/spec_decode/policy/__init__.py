@@ -1,0 +1,20 @@
+"""Policies decide what each step drafts and verifies. They use neither torch nor vLLM."""
+
+from vllm_dflash.options import Options
+from vllm_dflash.spec_decode.policy.ema import StepsPolicy, WidthPolicy
+from vllm_dflash.spec_decode.policy.ema_config import read_slots, read_thresholds
+from vllm_dflash.spec_decode.policy.fixed import FixedPolicy
+from vllm_dflash.spec_decode.policy.plan import Limits, Policy
+from vllm_dflash.spec_decode.policy.shapes import chain_width
+
+
+def make_policy(options: Options, limits: Limits) -> Policy:
+    window = None if isinstance(options.draft_window, str) else options.draft_window
+    if options.policy != "ema":
+        return FixedPolicy(limits, options.widths, window)
+    ema = options.ema
+    assert not isinstance(ema, str), "the file is read when the options are parsed"
+    if limits.block or not limits.depth:
+        rule = read_thresholds(ema or {}, chain_width(limits), options.widths)
+        return WidthPolicy(limits, rule, window)
+    return StepsPolicy(limits, read_slots(ema, limits.depth), window)

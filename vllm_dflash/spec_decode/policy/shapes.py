@@ -1,0 +1,33 @@
+"""Arithmetic on `Limits` that every policy needs."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from vllm_dflash.spec_decode.policy.plan import Limits, Load, Plan
+
+
+def pad(sizes: Sequence[int], count: int) -> int:
+    """The graph size that holds `count`, or `count` itself beyond the largest."""
+    index = bisect_left(sizes, count)
+    return sizes[index] if index < len(sizes) else count
+
+
+def chain_width(limits: Limits) -> int:
+    """The width of the longest chain."""
+    return 1 + (limits.reach if limits.copy else limits.depth)
+
+
+def reserved(plan: Plan, limits: Limits) -> int:
+    """The drafts per request that the scheduler makes room for."""
+    return min(plan.width - 1, limits.reach if plan.copy else plan.depth)
+
+
+def is_ragged(limits: Limits, load: Load) -> bool:
+    return bool(limits.token_sizes) and not load.uniform
+
+
+def tree_rows(limits: Limits, load: Load) -> int:
+    """The most rows that a step with trees can verify; 0 if it cannot take trees."""
+    if limits.tree_nodes and is_ragged(limits, load) and len(load.requests) <= limits.tree_requests:
+        return max(0, min(limits.tree_tokens, limits.token_sizes[-1]) - load.prefill)
+    return 0
