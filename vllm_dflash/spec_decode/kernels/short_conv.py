@@ -1,0 +1,190 @@
+"""LFM2's gated short convolution over prefill chunks, chains and trees in one batch.
+
+Each row convolves over its own ancestors, and past its request's first row over the saved state.
+Nothing here writes that state: `short_conv_commit` does, once the accepted path is known.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+ROWS, CHANNELS = 8, 256  # of one program
+
+
+@dataclass(frozen=True)
+class States:
+    """Where requests keep their convolution state: vLLM's own tensors, by state row."""
+
+    tables: Tensor  # [groups] int64: the address of each cache group's block table
+    table_stride: int
+    block_size: int  # tokens per column of a table
+    columns: Tensor  # [state rows]: the column whose block holds the state
+    accepted: Tensor  # [state rows]: the state begins at entry `accepted - 1` of that block
+
+
+@dataclass(frozen=True)
+class Ancestry:
+    """Where each row of a step finds its earlier inputs."""
+
+    sources: Tensor  # [tokens, history] int32, nearest first: a row, or -1 - (entry of the block)
+    blocks: Tensor  # [groups, tokens] int32; 0 if the request has no state yet, or for padding
+
+
+@triton.jit
+def block_at(tables, group, index, mask):
+    table = tl.load(tables + group).to(tl.pointer_type(tl.int32))
+    return tl.load(table + index, mask, 0)
+
+
+@triton.jit(do_not_specialize=["requests", "tokens"])
+def _trace(
+    sources,
+    blocks,
+    tables,
+    columns,
+    accepted,
+    state_rows,
+    query_start,
+    positions,
+    parents,
+    table_stride,
+    blocks_stride,
+    requests,
+    tokens,
+    GROUPS: tl.constexpr,
+    HISTORY: tl.constexpr,
+    REQUESTS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    batch = tl.arange(0, REQUESTS)
+    ends = tl.load(query_start + 1 + batch, batch < requests, tokens)
+    request = tl.sum((ends[None, :] <= row[:, None]).to(tl.int32), 1)
+    inside = row < tokens
+    state_row = tl.load(state_rows + request, inside & (request < requests), -1).to(tl.int64)
+    live = state_row >= 0
+
+    newest = tl.load(accepted + state_row, live, 1) + HISTORY - 2
+    source = row
+    for back in tl.static_range(HISTORY):
+        parent = tl.load(parents + source, live & (source >= 0), -1).to(tl.int32)
+        source = tl.where(source < 0, source + 1, tl.where(parent < 0, -1 - newest, parent))
+        tl.store(sources + row * HISTORY + back, source, inside)
+
+    begun = live & (tl.load(positions + tl.load(query_start + request, live, 0), live, 0) > 0)
+    index = state_row * table_stride + tl.load(columns + state_row, begun, 0)
+    for group in tl.static_range(GROUPS):
+        tl.store(
+            blocks + group * blocks_stride + row, block_at(tables, group, index, begun), inside
+        )
+
+
+def trace_ancestry(
+    ancestry: Ancestry,
+    states: States,
+    state_rows: Tensor,  # [requests]; -1 or no rows for padding
+    query_start: Tensor,  # [requests + 1]
+    positions: Tensor,  # [tokens]
+    parents: Tensor,  # [tokens]: a row, or -1 for the first row of a request
+) -> None:
+    """Fill `ancestry`, once for all the layers of a step."""
+    _trace[(triton.cdiv(len(parents), ROWS),)](
+        ancestry.sources,
+        ancestry.blocks,
+        states.tables,
+        states.columns,
+        states.accepted,
+        state_rows,
+        query_start,
+        positions,
+        parents,
+        states.table_stride,
+        ancestry.blocks.stride(0),
+        len(state_rows),
+        len(parents),
+        GROUPS=len(states.tables),
+        HISTORY=ancestry.sources.shape[1],
+        REQUESTS=triton.next_power_of_2(len(state_rows)),
+        ROWS=ROWS,
+    )
+
+
+@triton.jit
+def _gated(projected, row, channel, mask, DIM: tl.constexpr):
+    at = projected + row.to(tl.int64) * (3 * DIM) + channel
+    return tl.load(at, mask, 0.0) * tl.load(at + 2 * DIM, mask, 0.0)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _convolve(
+    out,
+    inputs,
+    projected,
+    weight,
+    bias,
+    state,
+    sources,
+    blocks,
+    block_stride,
+    entry_stride,
+    channel_stride,
+    tokens,
+    DIM: tl.constexpr,
+    HISTORY: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    mask = (row < tokens) & (channel < DIM)
+    taps = weight + channel * (HISTORY + 1) + HISTORY
+    block = tl.load(blocks + row, row < tokens, 0).to(tl.int64)
+
+    own = _gated(projected, row, channel, mask, DIM)
+    tl.store(inputs + row * DIM + channel, own, mask)
+    total = own.to(tl.float32) * tl.load(taps, channel < DIM, 0.0).to(tl.float32)
+    for back in tl.static_range(HISTORY):
+        source = tl.load(sources + row * HISTORY + back, row < tokens, 0)
+        fresh = _gated(projected, source, channel, mask & (source >= 0), DIM)
+        at = state + block * block_stride + (-1 - source) * entry_stride + channel * channel_stride
+        saved = tl.load(at, mask & (source < 0) & (block > 0), 0.0)
+        tap = tl.load(taps - 1 - back, channel < DIM, 0.0).to(tl.float32)
+        total += (fresh.to(tl.float32) + saved.to(tl.float32)) * tap
+    if bias is not None:
+        total += tl.load(bias + channel, channel < DIM, 0.0).to(tl.float32)
+    gate = tl.load(projected + row.to(tl.int64) * (3 * DIM) + DIM + channel, mask, 0.0)
+    tl.store(out + row * DIM + channel, gate * total.to(gate.dtype), mask)
+
+
+def convolve(
+    projected: Tensor,  # [tokens, 3 * dim]: B, C and x
+    weight: Tensor,  # [dim, 1, history + 1]
+    bias: Tensor | None,
+    state: Tensor,  # [blocks, entries, dim]
+    sources: Tensor,
+    blocks: Tensor,  # [tokens]: those of this layer's group
+    inputs: Tensor,  # [tokens or more, dim]: receives B * x, for the commit
+) -> Tensor:
+    """C * conv(B * x)."""
+    tokens, dim = len(projected), len(weight)
+    out = torch.empty(tokens, dim, dtype=projected.dtype, device=projected.device)
+    _convolve[(triton.cdiv(tokens, ROWS), triton.cdiv(dim, CHANNELS))](
+        out,
+        inputs,
+        projected.contiguous(),
+        weight,
+        bias,
+        state,
+        sources,
+        blocks,
+        *state.stride(),
+        tokens,
+        DIM=dim,
+        HISTORY=sources.shape[1],
+        ROWS=ROWS,
+        CHANNELS=CHANNELS,
+    )
+    return out

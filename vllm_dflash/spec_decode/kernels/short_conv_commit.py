@@ -1,0 +1,148 @@
+"""Saves the convolution state of each request's accepted path, for all layers at once."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vllm_dflash.spec_decode.kernels.short_conv import Ancestry, States, block_at
+
+CHANNELS = 1024  # of one program
+
+
+@dataclass(frozen=True)
+class Layers:
+    inputs: Tensor  # [layers, tokens, dim]: what each convolution read in this step
+    states: Tensor  # [layers] int64: the address of each [blocks, entries, dim] state
+    strides: tuple[int, ...]  # of every one of those
+    groups: Tensor  # [layers]: each one's cache group
+
+
+@triton.jit
+def _window(inputs, saved, sources, row, back, mask, has_state, entry_stride, DIM, HISTORY):
+    """The inputs `back` places before `row`, on its own path."""
+    source = tl.load(sources + row * HISTORY + back - 1, (back > 0) & (back < HISTORY), 0)
+    source = tl.where(back == 0, row, source)
+    fresh = tl.load(inputs + source * DIM, mask & (source >= 0), 0.0)
+    old = tl.load(saved + (-1 - source) * entry_stride, mask & (source < 0) & has_state, 0.0)
+    return tl.where(source >= 0, fresh, old)
+
+
+@triton.jit
+def _commit(
+    inputs,
+    states,
+    groups,
+    sources,
+    blocks,
+    tables,
+    columns,
+    accepted,
+    state_rows,
+    query_start,
+    positions,
+    last_rows,
+    num_sampled,
+    checkpoints,
+    layer_stride,
+    block_stride,
+    entry_stride,
+    channel_stride,
+    blocks_stride,
+    table_stride,
+    block_size,
+    DIM: tl.constexpr,
+    HISTORY: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+):
+    request, layer, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    state_row = tl.load(state_rows + request).to(tl.int64)
+    first = tl.load(query_start + request).to(tl.int32)
+    if (state_row < 0) | (first == tl.load(query_start + request + 1)):
+        return
+    last = tl.load(last_rows + request).to(tl.int32)
+    length = tl.load(positions + last).to(tl.int32) + 1
+    column = (length - 1) // block_size
+
+    # The prefix cache may want an earlier state too: the one at the end of a block that the
+    # accepted drafts ran past, or a prompt's checkpoint.
+    past = length - column * block_size
+    crossed = past < tl.load(num_sampled + request)
+    early = last
+    for _ in range(tl.where(crossed, past, 0)):
+        early = tl.load(sources + early * HISTORY)
+    checkpoint = tl.load(checkpoints + request)
+    early = tl.where(checkpoint > 0, first + checkpoint - 1, early)
+    twice = crossed | (checkpoint > 0)
+
+    group = tl.load(groups + layer)
+    channel = part * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    back = tl.arange(0, ENTRIES)[:, None]
+    mask = (back < HISTORY) & (channel < DIM)
+    state = tl.load(states + layer).to(tl.pointer_type(inputs.dtype.element_ty))
+    state += channel * channel_stride
+    fresh = inputs + layer.to(tl.int64) * layer_stride + channel
+    old = tl.load(blocks + group * blocks_stride + first).to(tl.int64)
+    saved, begun = state + old * block_stride, old > 0
+    final = _window(fresh, saved, sources, last, back, mask, begun, entry_stride, DIM, HISTORY)
+    extra = _window(
+        fresh, saved, sources, early, back, mask & twice, begun, entry_stride, DIM, HISTORY
+    )
+    tl.debug_barrier()  # either block may be the one just read
+
+    entries = state + (HISTORY - 1 - back) * entry_stride
+    index = state_row * table_stride + column
+    block = block_at(tables, group, index, column >= 0).to(tl.int64)
+    tl.store(entries + block * block_stride, final, mask & (block > 0))
+    block = block_at(tables, group, index - 1, twice).to(tl.int64)
+    tl.store(entries + block * block_stride, extra, mask & (block > 0))
+    if (layer == 0) & (part == 0):
+        tl.store(columns + state_row, column)
+        tl.store(accepted + state_row, 1)
+
+
+def commit_states(
+    layers: Layers,
+    ancestry: Ancestry,
+    states: States,
+    state_rows: Tensor,  # [requests]
+    query_start: Tensor,
+    positions: Tensor,
+    last_rows: Tensor,  # [requests]: the row that ends the accepted path, or the prefill chunk
+    num_sampled: Tensor,  # [requests]: accepted drafts plus one; 0 in the middle of a prompt
+    checkpoints: Tensor,  # [requests]: also save the state after this many rows; 0 for none
+) -> None:
+    """Each state goes to the start of the block of its last token, where vLLM's step finds it.
+
+    An earlier state goes to the block before that.
+    """
+    count, _, dim = layers.inputs.shape
+    history = ancestry.sources.shape[1]
+    channels = min(CHANNELS, triton.next_power_of_2(dim))
+    _commit[(len(state_rows), count, triton.cdiv(dim, channels))](
+        layers.inputs,
+        layers.states,
+        layers.groups,
+        ancestry.sources,
+        ancestry.blocks,
+        states.tables,
+        states.columns,
+        states.accepted,
+        state_rows,
+        query_start,
+        positions,
+        last_rows,
+        num_sampled,
+        checkpoints,
+        layers.inputs.stride(0),
+        *layers.strides,
+        ancestry.blocks.stride(0),
+        states.table_stride,
+        states.block_size,
+        DIM=dim,
+        HISTORY=history,
+        ENTRIES=triton.next_power_of_2(history),
+        CHANNELS=channels,
+    )
