@@ -1,0 +1,1 @@
+"""`vllm-dflash bench`: plain decoding, stock speculation and ours, measured in turns."""

@@ -1,0 +1,102 @@
+"""The command line of `vllm-dflash bench`."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+MAX_CLIENTS = 16384
+
+
+def _number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if math.isfinite(value := kind(text)) and allowed(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+_count = _number(int, "a whole number from 1 to 1000000", lambda n: 1 <= n <= 10**6)
+_positive = _number(float, "a number above 0", lambda x: x > 0)
+_temperature = _number(float, "a number from 0 to 2", lambda x: 0 <= x <= 2)
+_top_p = _number(float, "a number above 0 and up to 1", lambda x: 0 < x <= 1)
+_client_count = _number(int, f"1 to {MAX_CLIENTS} clients", lambda n: 1 <= n <= MAX_CLIENTS)
+
+
+def _clients(text: str) -> tuple[int, ...]:
+    return tuple(map(_client_count, text.split(":")))
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
+    return value
+
+
+def _named_json(text: str) -> tuple[str, dict[str, Any]]:
+    name, equals, arguments = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=JSON, got {text!r}")
+    return name, _json_object(arguments)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", nargs="?", metavar="TARGET", help="a model's folder or hub name")
+    add("drafters", nargs="*", metavar="DRAFTER", help="none, one or several")
+    add("--out", type=Path, metavar="DIR", help="where to save (default: bench-DATE-TIME)")
+    add("--report", type=Path, nargs="+", metavar="JSON", help="only render saved results")
+
+    add = parser.add_argument_group("contenders").add_argument
+    add(
+        "--contenders",
+        nargs="*",
+        metavar="NAME",
+        help="plain; ours[-chains|-trees|-copy|-fixed|-ema]; stock, ngram or suffix with any of "
+        "-N -max -adaptive -fullgraph -default -topk[N] -table[N] -ctxN (default: plain stock-3 "
+        "stock-max stock-adaptive ours, or with no drafter plain ngram suffix ours)",
+    )
+    add(
+        "--add",
+        type=_named_json,
+        action="append",
+        default=[],
+        metavar="NAME=JSON",
+        help='one more contender, as LLM(...) arguments and an optional "group"',
+    )
+    add("--engine-args", type=_json_object, default={}, metavar="JSON", help="for every LLM(...)")
+
+    add = parser.add_argument_group("load").add_argument
+    add("--prompts", type=Path, metavar="FILE", help="JSONL or text (default: a built-in set)")
+    add(
+        "--clients",
+        type=_clients,
+        nargs="+",
+        default=[(1,), (8,), (32,), (128,)],
+        metavar="N",
+        help="1:256 swings from 1 to 256 and back (default: 1 8 32 128)",
+    )
+    add("--temperature", type=_temperature, nargs="+", default=[0.0], help="(default: 0)")
+    add("--top-p", type=_top_p, default=1.0, help="for temperatures above 0 (default: 1)")
+    add("--passes", type=_count, default=3, metavar="N", help="(default: 3)")
+    add("--max-tokens", type=_count, default=192, metavar="N", help="a request (default: 192)")
+    add("--requests-per-client", type=_count, default=3, metavar="N", help="(default: 3)")
+    add("--min-requests", type=_count, default=10, metavar="N", help="a cell (default: 10)")
+
+    add = parser.add_argument_group("resources").add_argument
+    add("--kv-cache-gb", type=_positive, metavar="GIB", help="an engine (default: 11, if it fits)")
+    add("--side-by-side", type=_count, metavar="N", help="engines at once (default: all that fit)")
+    seconds: dict[str, Any] = {"type": _positive, "metavar": "SECONDS"}
+    add("--time-limit", **seconds, default=math.inf, help="then stop, and report what there is")
+    add("--start-timeout", **seconds, default=1200, help="for an engine to start (default: 1200)")
+    add("--stall-timeout", **seconds, default=60, help="for one engine step (default: 60)")

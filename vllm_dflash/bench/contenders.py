@@ -1,0 +1,162 @@
+"""Turn contenders' names into `LLM(...)` arguments."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Literal
+
+from vllm_dflash.bench.records import Contender
+
+METHOD = "dflash_adaptive"
+SHORT_DEPTH, LOOKUP_DEPTH = 3, 8
+DEFAULTS = ("plain", f"stock-{SHORT_DEPTH}", "stock-max", "stock-adaptive", "ours")
+DEFAULTS_WITHOUT_DRAFTER = ("plain", "ngram", "suffix", "ours")
+OURS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "ours-chains": {"tree": 0, "copy": False},
+    "ours-trees": {"copy": False},
+    "ours-copy": {"tree": 0, "copy": True},
+    "ours-fixed": {"policy": "fixed"},
+    "ours-ema": {"policy": "ema"},
+}
+LOOKUPS: dict[str, dict[str, Any]] = {
+    "ngram": {"prompt_lookup_min": 2, "prompt_lookup_max": 5},
+    # Prompts repeat here, and a corpus of earlier requests would simply replay their answers.
+    "suffix": {"suffix_decoding_corpus_tokens": 0},
+}
+MODIFIERS = "N, max, adaptive, fullgraph, default, topk[N], table[N] or ctxN"
+DECODE_GRAPHS = "max_decode_cudagraph_capture_requests"
+PREFILL_GRAPHS = "max_prefill_cudagraph_capture_tokens"
+
+
+@dataclass(frozen=True)
+class StockDrafter:
+    """How stock vLLM is asked for a checkpoint."""
+
+    model: str
+    method: str
+    depth: int
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if nested else value
+    return merged
+
+
+@dataclass(frozen=True)
+class Lineup:
+    target: str
+    drafters: list[StockDrafter]
+    max_clients: int
+    engine_args: dict[str, Any]
+
+    def choose(self, names: list[str] | None, added: list[tuple[str, Any]]) -> list[Contender]:
+        if len({_group(d.model) for d in self.drafters}) < len(self.drafters):
+            raise ValueError("two drafters have the same last name; give one through --add")
+        if names is None:
+            names = list(DEFAULTS if self.drafters else DEFAULTS_WITHOUT_DRAFTER)
+        names = [name for name in names if name not in dict(added)]
+        # By name, as stock-3 and stock-max may be one contender.
+        chosen = {c.name: c for name in names for c in self._expand(name)}
+        for name, arguments in added:
+            if name in chosen:
+                raise ValueError(f"--add: there is already a contender named {name}")
+            chosen[name] = self._contender(name, arguments)
+        if not chosen:
+            raise ValueError("no contenders: name some with --contenders or --add")
+        return list(chosen.values())
+
+    def _expand(self, asked: str) -> list[Contender]:
+        name, _, only = asked.partition("@")
+        base, *modifiers = name.split("-")
+        if asked == "plain":
+            return [self._contender(name, {})]
+        if base in LOOKUPS and not only:
+            spec = {"method": base, "num_speculative_tokens": LOOKUP_DEPTH} | LOOKUPS[base]
+            return [self._contender(name, self._modified(name, spec, modifiers))]
+        if name in OURS and not self.drafters and not only:
+            return [self._contender(name, _ours(name, {}))]
+        if name not in OURS and base != "stock":
+            known = ", ".join(["plain", "stock", *LOOKUPS, *OURS])
+            raise ValueError(f"unknown contender {asked!r}: choose from {known}")
+        drafters = [d for d in self.drafters if only in ("", _group(d.model))]
+        if not drafters:
+            raise ValueError(f"contender {asked!r} needs a DRAFTER" + f" named {only}" * bool(only))
+        return [self._with_drafter(name, drafter) for drafter in drafters]
+
+    def _with_drafter(self, name: str, drafter: StockDrafter) -> Contender:
+        spec: dict[str, Any] = {"model": drafter.model}
+        if name in OURS:
+            arguments = _ours(name, spec)
+        else:
+            depths = {"max": str(drafter.depth)}
+            if name == f"stock-{SHORT_DEPTH}":
+                depths[str(SHORT_DEPTH)] = str(min(SHORT_DEPTH, drafter.depth))
+            modifiers = [depths.get(word, word) for word in name.split("-")[1:]]
+            name = "-".join(["stock", *modifiers])
+            spec |= {"method": drafter.method, "num_speculative_tokens": drafter.depth}
+            arguments = self._modified(name, spec, modifiers)
+        suffix = f"@{_group(drafter.model)}" if len(self.drafters) > 1 else ""
+        return self._contender(name + suffix, arguments)
+
+    def _modified(self, name: str, spec: dict[str, Any], modifiers: list[str]) -> dict[str, Any]:
+        graphs: dict[str, Any] = {}
+        arguments: dict[str, Any] = {"speculative_config": spec, "compilation_config": graphs}
+        for modifier in sorted(modifiers):  # the depth first: the table needs it
+            word = modifier.rstrip("0123456789")
+            number = int(modifier[len(word) :] or 0)
+            match word:
+                case "" if number:
+                    spec["num_speculative_tokens"] = number
+                case "adaptive" if not number:
+                    spec["enable_adaptive_verification"] = True
+                case "fullgraph" if not number:
+                    graphs["cudagraph_mode"] = "FULL"
+                case "default" if not number:
+                    graphs |= {DECODE_GRAPHS: None, PREFILL_GRAPHS: None}
+                case "topk":
+                    spec["dspark_draft_topk"] = number or 64
+                case "table":
+                    depth, edge = spec["num_speculative_tokens"], number or 128
+                    beyond = [edge + 1, max(edge + 1, self.max_clients), min(SHORT_DEPTH, depth)]
+                    spec["num_speculative_tokens_per_batch_size"] = [[1, edge, depth], beyond]
+                case "ctx" if number:
+                    arguments["profile_context"] = number
+                case _:
+                    raise ValueError(f"contender {name!r}: {modifier!r} is not {MODIFIERS}")
+        return arguments
+
+    def _contender(self, name: str, own: dict[str, Any]) -> Contender:
+        if not re.fullmatch(r"[^\W_][\w.@+-]{0,99}", name):
+            raise ValueError(f"contender {name!r}: names take letters, digits and _ . @ + -")
+        arguments = {
+            "model": self.target,
+            "max_num_seqs": self.max_clients,
+            "max_num_batched_tokens": 8192,
+            "enable_prefix_caching": False,  # prompts repeat
+            "gpu_memory_utilization": 0.05,  # only a check at start-up, as the KV size is fixed
+        }
+        arguments = merge(merge(arguments, self.engine_args), own)
+        spec = arguments.get("speculative_config") or {}
+        if not isinstance(spec, dict):
+            raise ValueError(f"contender {name!r}: speculative_config must be an object")
+        kind: Literal["plain", "stock", "ours"] = "stock" if spec else "plain"
+        if spec.get("method") == METHOD:
+            kind = "ours"
+        else:  # ours chooses its own graph sizes
+            raised = {DECODE_GRAPHS: arguments["max_num_seqs"], PREFILL_GRAPHS: 3072}
+            arguments = merge({"compilation_config": raised}, arguments)
+        group = str(arguments.pop("group", _group(spec.get("model") or "")))
+        return Contender(name, kind, group, arguments, arguments.pop("profile_context", None))
+
+
+def _ours(name: str, spec: dict[str, Any]) -> dict[str, Any]:
+    options = {"speculator_options": OURS[name]} if OURS[name] else {}
+    return {"speculative_config": {"method": METHOD} | spec | options}
+
+
+def _group(drafter: str) -> str:
+    return PurePath(drafter).name

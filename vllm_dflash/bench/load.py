@@ -1,0 +1,124 @@
+"""The closed loop: each client sends its next prompt as soon as its last one finishes."""
+
+import statistics
+import time
+import uuid
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_dflash.bench.records import Cell, Timing, Workload
+
+SWING_MIN_REQUESTS, SWING_REQUESTS_PER_CLIENT = 4, 2  # in each phase
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Request `i` is sent once fewer than `limits[i]` are running."""
+
+    limits: list[int]
+    stop_below: int  # the clock stops when all are sent and fewer than this are running
+
+    @classmethod
+    def steady(cls, clients: int, requests: int) -> "Schedule":
+        """Timed until a client finds no prompt left: whole requests at one client, no drain."""
+        return cls([clients] * requests, clients)
+
+    @classmethod
+    def of(cls, cell: Cell, workload: Workload) -> "Schedule":
+        first = cell.clients[0]
+        if not cell.swings:
+            requests = max(workload.min_requests, workload.requests_per_client * first)
+            return cls.steady(first, requests)
+        limits: list[int] = []
+        for before, clients in zip((first, *cell.clients), (*cell.clients, first), strict=True):
+            requests = max(SWING_MIN_REQUESTS, SWING_REQUESTS_PER_CLIENT * clients)
+            limits += [min(before, clients)] + [clients] * (requests - 1)
+        return cls(limits, 1)
+
+
+@dataclass(slots=True)
+class _Request:
+    number: int
+    prompt_length: int
+    sent: float
+    first: float = 0.0
+    last: float = 0.0
+    steps: int = 0
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+
+
+def drive(
+    engine: Any,
+    prompts: Sequence[list[int]],
+    schedule: Schedule,
+    params: Any,
+    heartbeat: Callable[[], None],
+    clock: Callable[[], float] = time.perf_counter,
+) -> Timing:
+    """Run `schedule` on an `LLMEngine` whose outputs are deltas, then abort what is left."""
+    limits, prefix = schedule.limits, uuid.uuid4().hex[:8]
+    requests: list[_Request] = []
+    running: dict[str, _Request] = {}
+    live = peak = 0
+    began = now = beat = clock()
+    while True:
+        while (number := len(requests)) < len(limits) and len(running) < limits[number]:
+            prompt, name = prompts[number % len(prompts)], f"{prefix}-{number}"
+            running[name] = request = _Request(number, len(prompt), clock())
+            requests.append(request)
+            engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
+            live += len(prompt)
+        if len(requests) == len(limits) and len(running) < schedule.stop_below:
+            break
+        outputs = engine.step()
+        now = clock()
+        for output in outputs:
+            request, answer = running[output.request_id], output.outputs[0]
+            if answer.token_ids:
+                if not request.steps:
+                    request.first = now
+                request.last = now
+                request.steps += 1
+                request.tokens += answer.token_ids
+                live += len(answer.token_ids)
+            if output.finished:
+                if answer.finish_reason not in ("stop", "length"):
+                    raise RuntimeError(f"a request ended with {answer.finish_reason!r}")
+                request.finished = True
+                live -= request.prompt_length + len(request.tokens)
+                del running[output.request_id]
+        peak = max(peak, live)
+        if now - beat > 1:
+            beat = now
+            heartbeat()
+    engine.abort_request(list(running))
+    return _summarize(requests, now - began, limits[0], peak, params.temperature == 0)
+
+
+def _summarize(
+    requests: list[_Request], seconds: float, opening: int, peak: int, greedy: bool
+) -> Timing:
+    started = [r for r in requests if r.steps]
+    finished = [r for r in started if r.finished]
+    token_ms = sorted(
+        1e3 * (r.last - r.first) / (len(r.tokens) - 1) for r in finished if r.steps > 1
+    )
+    # The opening requests arrive in one burst and queue behind each other's prefill.
+    settled = [r for r in started if r.number >= opening] or started
+    tokens = sum(len(r.tokens) for r in started)
+    decode_steps = sum(r.steps - 1 for r in started)  # the prefill gives the first token
+    return Timing(
+        seconds=seconds,
+        tokens=tokens,
+        requests=len(finished),
+        token_ms_median=statistics.median(token_ms) if token_ms else None,
+        token_ms_p99=token_ms[len(token_ms) * 99 // 100] if token_ms else None,
+        first_token_ms_median=1e3 * statistics.median(r.first - r.sent for r in settled),
+        tokens_per_step=(tokens - len(started)) / decode_steps if decode_steps else None,
+        peak_kv_tokens=peak,
+        checksums={r.number: zlib.crc32(array("q", r.tokens)) for r in finished if greedy},
+    )

@@ -1,0 +1,103 @@
+"""A run as Markdown."""
+
+import re
+import textwrap
+
+from vllm_dflash.bench.records import Contender, Results
+from vllm_dflash.bench.summary import Row, best_stock_for, plain_for, rows_of
+
+CELL_COLUMNS = (
+    "Contender|Tokens/s|Min-max (passes)|× best stock|× plain|ms/token|p99|First token, ms"
+    "|Tokens/step|Same as plain|SM MHz|GPU busy"
+)
+START_COLUMNS = (
+    "Contender|Start-up, s|Side by side|Graph pools, GiB|Graphs by vLLM's log, GiB"
+    "|All GPU memory, GiB|KV tokens"
+)
+ENDINGS = {
+    "unfinished": "The run did not finish; some cells may be missing.",
+    "time limit": "The run reached its time limit; some cells are missing.",
+    "interrupted": "The run was interrupted; some cells are missing.",
+}
+
+
+def render(results: Results) -> str:
+    targets = dict.fromkeys(c.arguments["model"] for c in results.contenders)
+    packages = ", ".join(f"{name} {version}" for name, version in results.packages.items())
+    setting = f"{results.started}; {packages}. Prompts: {results.prompts}"
+    parts = [
+        f"## {_text(', '.join(targets))} on {_text(results.gpu or 'no known GPU')}",
+        f"{_text(setting)}; up to {results.workload.max_tokens} tokens a request.",
+        "" if results.gpu else "No GPU was found: emulated timings say nothing about speed.",
+        ENDINGS.get(results.ended, ""),
+    ]
+    for cell in results.workload.cells:
+        if rows := rows_of(results, cell):
+            parts += [f"### {cell}", _table(CELL_COLUMNS, [_cell_line(row, rows) for row in rows])]
+            parts += filter(None, map(_kv_warning, rows))
+    if started := [_start_line(c) for c in results.contenders if c.startup]:
+        parts += ["### Start-up", _table(START_COLUMNS, started)]
+    for contender in results.contenders:
+        if failure := contender.failure:
+            parts += [f"### {_text(contender.name)} failed", f"In {_text(failure.reason)}"]
+            parts.append(textwrap.indent(failure.log_tail, "    "))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _cell_line(row: Row, rows: list[Row]) -> list[str]:
+    best, plain = best_stock_for(row, rows), plain_for(row, rows)
+    return [
+        _text(row.contender.name) + " (best stock)" * _is_best(row, rows),
+        _number(row.speed, ",.0f"),
+        f"{min(row.speeds):,.0f}-{max(row.speeds):,.0f} ({len(row.passes)})",
+        _number(row.speed / best.speed if best else None, ".2f"),
+        _number(row.speed / plain.speed if plain else None, ".2f"),
+        _number(row.median(lambda m: m.timing.token_ms_median), ".2f"),
+        _number(row.median(lambda m: m.timing.token_ms_p99), ".2f"),
+        _number(row.median(lambda m: m.timing.first_token_ms_median), ",.1f"),
+        _number(row.median(lambda m: m.timing.tokens_per_step), ".2f"),
+        _number(row.share_equal_to(plain) if plain else None, ".0%"),
+        _number(row.median(lambda m: m.sm_mhz), ".0f"),
+        _number(row.median(lambda m: m.gpu_busy_percent), ".0f", "%"),
+    ]
+
+
+def _is_best(row: Row, rows: list[Row]) -> bool:
+    return any(best_stock_for(other, rows) is row for other in rows)
+
+
+def _start_line(contender: Contender) -> list[str]:
+    startup = contender.startup
+    assert startup is not None
+    memory = (startup.graph_pool_gib, startup.graph_log_gib, startup.total_gib)
+    return [
+        _text(contender.name),
+        _number(startup.seconds, ".0f"),
+        str(startup.side_by_side),
+        *(_number(gib, ".2f") for gib in memory),
+        _number(startup.kv_tokens, ","),
+    ]
+
+
+def _kv_warning(row: Row) -> str:
+    room = row.contender.startup.kv_tokens if row.contender.startup else None
+    peak = max(measurement.timing.peak_kv_tokens for measurement in row.passes)
+    if not room or peak <= room:
+        return ""
+    name = _text(row.contender.name)
+    return f"{name} had KV cache for {room:,} tokens but needed {peak:,}: raise `--kv-cache-gb`."
+
+
+def _table(columns: str, lines: list[list[str]]) -> str:
+    header = columns.split("|")
+    rule = ["---"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *lines])
+
+
+def _number(value: float | None, style: str, unit: str = "") -> str:
+    return "-" if value is None else format(value, style) + unit
+
+
+def _text(text: str) -> str:
+    """Names and messages stay text, on one line."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
