@@ -37,6 +37,7 @@ def random_batch(rng):
                 first=first,
                 paths=paths,
                 accepted=accepted,
+                fixed=fixed,
                 sampled=len(accepted) - fixed + 1,
                 checkpoint=checkpoint,
                 # vLLM's step leaves the state anywhere in its window, and maybe a block ahead.
@@ -72,7 +73,7 @@ def test_rows_convolve_over_their_ancestors_and_commit(device, history, biased, 
     ancestry = Ancestry(ints([[9] * history] * tokens), ints([[9] * tokens] * 2))
     inputs = noise(len(GROUPS), tokens, DIM)
     layers = Layers(inputs, addresses(cache), cache[0].stride(), ints(GROUPS))
-    state_rows = ints([r.state_row for r in requests] + [0, -1])  # two kinds of padding
+    state_rows = ints([r.state_row for r in requests] + [0, 0])
     query_start = ints([r.first for r in requests] + [rows] * 3)
     positions = ints(positions + [0] * 5, torch.int64)
 
@@ -106,23 +107,14 @@ def test_rows_convolve_over_their_ancestors_and_commit(device, history, biased, 
                 r.twice = True
     assert sum(hasattr(r, "twice") and not r.checkpoint for r in requests) >= 2
 
-    last_rows, sampled, checkpoints = (
-        ints([*values, 0, 0])
-        for values in zip(
-            *((r.accepted[-1], r.sampled, r.checkpoint) for r in requests), strict=True
-        )
+    fixed, sampled, checkpoints = (
+        ints([getattr(r, name) for r in requests] + [0, 0])
+        for name in ("fixed", "sampled", "checkpoint")
     )
-    commit_states(
-        layers,
-        ancestry,
-        states,
-        state_rows,
-        query_start,
-        positions,
-        last_rows,
-        sampled,
-        checkpoints,
-    )
+    nodes = [[row - r.first for row in r.accepted][-r.sampled :] for r in requests]
+    paths = ints([(path + [7] * DRAFTS)[: DRAFTS + 1] for path in nodes])
+    batch = state_rows, query_start, positions, fixed, paths, sampled, checkpoints
+    commit_states(layers, ancestry, states, *batch)
     assert torch.equal(cache, expected)
     for r in requests:
         assert states.columns[r.state_row] == (r.past + len(r.accepted) - 1) // BLOCK

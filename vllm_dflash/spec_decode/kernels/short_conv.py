@@ -7,9 +7,10 @@ Nothing here writes that state: `short_conv_commit` does, once the accepted path
 from dataclasses import dataclass
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+from vllm.triton_utils import tl, triton
+
+from vllm_dflash.spec_decode.kernels.paging import request_of
 
 ROWS, CHANNELS = 8, 256  # of one program
 
@@ -41,31 +42,15 @@ def block_at(tables, group, index, mask):
 
 @triton.jit(do_not_specialize=["requests", "tokens"])
 def _trace(
-    sources,
-    blocks,
-    tables,
-    columns,
-    accepted,
-    state_rows,
-    query_start,
-    positions,
-    parents,
-    table_stride,
-    blocks_stride,
-    requests,
-    tokens,
-    GROUPS: tl.constexpr,
-    HISTORY: tl.constexpr,
-    REQUESTS: tl.constexpr,
-    ROWS: tl.constexpr,
-):
+    sources, blocks, tables, columns, accepted, state_rows, query_start, positions, parents,
+    table_stride, blocks_stride, requests, tokens, GROUPS: tl.constexpr, HISTORY: tl.constexpr,
+    STEPS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    batch = tl.arange(0, REQUESTS)
-    ends = tl.load(query_start + 1 + batch, batch < requests, tokens)
-    request = tl.sum((ends[None, :] <= row[:, None]).to(tl.int32), 1)
+    request = request_of(query_start, requests, row, STEPS)
     inside = row < tokens
-    state_row = tl.load(state_rows + request, inside & (request < requests), -1).to(tl.int64)
-    live = state_row >= 0
+    live = inside & (request < requests)
+    state_row = tl.load(state_rows + request, live, 0).to(tl.int64)
 
     newest = tl.load(accepted + state_row, live, 1) + HISTORY - 2
     source = row
@@ -85,31 +70,18 @@ def _trace(
 def trace_ancestry(
     ancestry: Ancestry,
     states: States,
-    state_rows: Tensor,  # [requests]; -1 or no rows for padding
+    state_rows: Tensor,  # [requests]; one with no rows is padding
     query_start: Tensor,  # [requests + 1]
     positions: Tensor,  # [tokens]
     parents: Tensor,  # [tokens]: a row, or -1 for the first row of a request
 ) -> None:
     """Fill `ancestry`, once for all the layers of a step."""
     _trace[(triton.cdiv(len(parents), ROWS),)](
-        ancestry.sources,
-        ancestry.blocks,
-        states.tables,
-        states.columns,
-        states.accepted,
-        state_rows,
-        query_start,
-        positions,
-        parents,
-        states.table_stride,
-        ancestry.blocks.stride(0),
-        len(state_rows),
-        len(parents),
-        GROUPS=len(states.tables),
-        HISTORY=ancestry.sources.shape[1],
-        REQUESTS=triton.next_power_of_2(len(state_rows)),
-        ROWS=ROWS,
-    )
+        ancestry.sources, ancestry.blocks, states.tables, states.columns, states.accepted,
+        state_rows, query_start, positions, parents, states.table_stride, ancestry.blocks.stride(0),
+        len(state_rows), len(parents), GROUPS=len(states.tables), HISTORY=ancestry.sources.shape[1],
+        STEPS=len(state_rows).bit_length(), ROWS=ROWS,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -120,23 +92,10 @@ def _gated(projected, row, channel, mask, DIM: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _convolve(
-    out,
-    inputs,
-    projected,
-    weight,
-    bias,
-    state,
-    sources,
-    blocks,
-    block_stride,
-    entry_stride,
-    channel_stride,
-    tokens,
-    DIM: tl.constexpr,
-    HISTORY: tl.constexpr,
-    ROWS: tl.constexpr,
+    out, inputs, projected, weight, bias, state, sources, blocks, block_stride, entry_stride,
+    channel_stride, tokens, DIM: tl.constexpr, HISTORY: tl.constexpr, ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-):
+):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     mask = (row < tokens) & (channel < DIM)
@@ -172,19 +131,7 @@ def convolve(
     tokens, dim = len(projected), len(weight)
     out = torch.empty(tokens, dim, dtype=projected.dtype, device=projected.device)
     _convolve[(triton.cdiv(tokens, ROWS), triton.cdiv(dim, CHANNELS))](
-        out,
-        inputs,
-        projected.contiguous(),
-        weight,
-        bias,
-        state,
-        sources,
-        blocks,
-        *state.stride(),
-        tokens,
-        DIM=dim,
-        HISTORY=sources.shape[1],
-        ROWS=ROWS,
-        CHANNELS=CHANNELS,
-    )
+        out, inputs, projected.contiguous(), weight, bias, state, sources, blocks, *state.stride(),
+        tokens, DIM=dim, HISTORY=sources.shape[1], ROWS=ROWS, CHANNELS=CHANNELS,
+    )  # fmt: skip
     return out

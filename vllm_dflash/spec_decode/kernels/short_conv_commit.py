@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import triton
-import triton.language as tl
 from torch import Tensor
+from vllm.triton_utils import tl, triton
 
 from vllm_dflash.spec_decode.kernels.short_conv import Ancestry, States, block_at
 
@@ -31,45 +30,26 @@ def _window(inputs, saved, sources, row, back, mask, has_state, entry_stride, DI
 
 @triton.jit
 def _commit(
-    inputs,
-    states,
-    groups,
-    sources,
-    blocks,
-    tables,
-    columns,
-    accepted,
-    state_rows,
-    query_start,
-    positions,
-    last_rows,
-    num_sampled,
-    checkpoints,
-    layer_stride,
-    block_stride,
-    entry_stride,
-    channel_stride,
-    blocks_stride,
-    table_stride,
-    block_size,
-    DIM: tl.constexpr,
-    HISTORY: tl.constexpr,
-    ENTRIES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-):
+    inputs, states, groups, sources, blocks, tables, columns, accepted, state_rows, query_start,
+    positions, fixed, paths, num_sampled, checkpoints, path_stride, layer_stride, block_stride,
+    entry_stride, channel_stride, blocks_stride, table_stride, block_size, DIM: tl.constexpr,
+    HISTORY: tl.constexpr, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
     request, layer, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     state_row = tl.load(state_rows + request).to(tl.int64)
     first = tl.load(query_start + request).to(tl.int32)
-    if (state_row < 0) | (first == tl.load(query_start + request + 1)):
+    if first == tl.load(query_start + request + 1):
         return
-    last = tl.load(last_rows + request).to(tl.int32)
+    sampled = tl.load(num_sampled + request)
+    node = tl.load(paths + request * path_stride + sampled - 1, sampled > 1, 0)
+    last = first + tl.load(fixed + request) - 1 + node
     length = tl.load(positions + last).to(tl.int32) + 1
     column = (length - 1) // block_size
 
     # The prefix cache may want an earlier state too: the one at the end of a block that the
     # accepted drafts ran past, or a prompt's checkpoint.
     past = length - column * block_size
-    crossed = past < tl.load(num_sampled + request)
+    crossed = past < sampled
     early = last
     for _ in range(tl.where(crossed, past, 0)):
         early = tl.load(sources + early * HISTORY)
@@ -110,7 +90,8 @@ def commit_states(
     state_rows: Tensor,  # [requests]
     query_start: Tensor,
     positions: Tensor,
-    last_rows: Tensor,  # [requests]: the row that ends the accepted path, or the prefill chunk
+    fixed: Tensor,  # [requests]: rows that are not drafts. The last is node 0
+    paths: Tensor,  # [requests, depths]: the accepted nodes
     num_sampled: Tensor,  # [requests]: accepted drafts plus one; 0 in the middle of a prompt
     checkpoints: Tensor,  # [requests]: also save the state after this many rows; 0 for none
 ) -> None:
@@ -122,27 +103,9 @@ def commit_states(
     history = ancestry.sources.shape[1]
     channels = min(CHANNELS, triton.next_power_of_2(dim))
     _commit[(len(state_rows), count, triton.cdiv(dim, channels))](
-        layers.inputs,
-        layers.states,
-        layers.groups,
-        ancestry.sources,
-        ancestry.blocks,
-        states.tables,
-        states.columns,
-        states.accepted,
-        state_rows,
-        query_start,
-        positions,
-        last_rows,
-        num_sampled,
-        checkpoints,
-        layers.inputs.stride(0),
-        *layers.strides,
-        ancestry.blocks.stride(0),
-        states.table_stride,
-        states.block_size,
-        DIM=dim,
-        HISTORY=history,
-        ENTRIES=triton.next_power_of_2(history),
-        CHANNELS=channels,
-    )
+        layers.inputs, layers.states, layers.groups, ancestry.sources, ancestry.blocks,
+        states.tables, states.columns, states.accepted, state_rows, query_start, positions, fixed,
+        paths, num_sampled, checkpoints, paths.stride(0), layers.inputs.stride(0), *layers.strides,
+        ancestry.blocks.stride(0), states.table_stride, states.block_size, DIM=dim, HISTORY=history,
+        ENTRIES=triton.next_power_of_2(history), CHANNELS=channels,
+    )  # fmt: skip
