@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import shutil
 import signal
 import sys
 import time
@@ -15,7 +16,7 @@ from vllm_dflash.bench.plot import plot
 from vllm_dflash.bench.prompts import read_prompts
 from vllm_dflash.bench.records import Cell, Contender, Results, Workload
 from vllm_dflash.bench.report import render
-from vllm_dflash.bench.tournament import Limits, Tournament
+from vllm_dflash.bench.tournament import BadPrompt, Limits, Tournament
 from vllm_dflash.checkpoints import read_drafter
 
 __all__ = ["add_arguments", "run"]
@@ -71,6 +72,10 @@ def _benchmark(args: argparse.Namespace) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         Tournament(results, prompts, out, card, limits).run(sizes)
+    except BadPrompt:  # nothing was measured, so free the folder for the corrected command
+        shutil.rmtree(out / "logs")
+        (out / "results.json").unlink()
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)
     _publish([results], out)

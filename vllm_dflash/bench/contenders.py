@@ -58,7 +58,8 @@ class Lineup:
             raise ValueError("two drafters have the same last name; give one through --add")
         if names is None:
             names = list(DEFAULTS if self.drafters else DEFAULTS_WITHOUT_DRAFTER)
-        names = [name for name in names if name not in dict(added)]
+        else:  # naming an added contender again is harmless
+            names = [name for name in names if name not in dict(added)]
         # By name, as stock-3 and stock-max may be one contender.
         chosen = {c.name: c for name in names for c in self._expand(name)}
         for name, arguments in added:
@@ -132,7 +133,7 @@ class Lineup:
     def _contender(self, name: str, own: dict[str, Any]) -> Contender:
         if not re.fullmatch(r"[^\W_][\w.@+-]{0,99}", name):
             raise ValueError(f"contender {name!r}: names take letters, digits and _ . @ + -")
-        arguments = {
+        arguments: dict[str, Any] = {
             "model": self.target,
             "max_num_seqs": self.max_clients,
             "max_num_batched_tokens": 8192,

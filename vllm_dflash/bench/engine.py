@@ -113,7 +113,7 @@ def _graph_pools(worker: Any) -> tuple[int, float | None]:
 
     if not torch.cuda.is_initialized():
         return os.getpid(), None
-    private = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    private = [s for s in torch.cuda.memory_snapshot() if any(s.get("segment_pool_id", ()))]
     return os.getpid(), sum(segment["total_size"] for segment in private) / 2**30
 
 

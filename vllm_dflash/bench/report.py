@@ -7,7 +7,7 @@ from vllm_dflash.bench.records import Contender, Results
 from vllm_dflash.bench.summary import Row, best_stock_for, plain_for, rows_of
 
 CELL_COLUMNS = (
-    "Contender|Tokens/s|Min-max (passes)|× best stock|× plain|ms/token|p99|First token, ms"
+    "Contender|Tokens/s|Min-max (passes)|Over best stock|Over plain|ms/token|p99|First token, ms"
     "|Tokens/step|Same as plain|SM MHz|GPU busy"
 )
 START_COLUMNS = (

@@ -21,6 +21,10 @@ class OutOfTime(Exception):
     pass
 
 
+class BadPrompt(ValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Limits:
     began: float  # on `time.monotonic`'s clock
@@ -90,8 +94,10 @@ class Tournament:
                 del pending[engine]
 
     def _check_prompts(self, problem: str) -> None:
-        if problem and len({c.arguments["model"] for c in self.results.contenders}) == 1:
-            raise ValueError(problem)  # it would be the same for every contender
+        contenders = self.results.contenders
+        models = len({(c.arguments["model"], c.arguments.get("max_model_len")) for c in contenders})
+        if problem and models == 1 and not self.results.measurements:
+            raise BadPrompt(problem)  # every contender would say the same
         if problem:
             raise EngineFailure(problem)
 

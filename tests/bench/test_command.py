@@ -1,0 +1,148 @@
+"""The whole command: on stand-in engines for what can go wrong, and once on real ones."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import tiny
+from vllm_dflash.bench import command, process
+from vllm_dflash.bench.records import Results
+
+FAKE = [sys.executable, str(Path(__file__).with_name("fake_engine.py"))]
+
+
+def bench(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(map(str, arguments)))
+
+
+def lineup(folder, **contenders):
+    added = [f"--add={name}={json.dumps(arguments)}" for name, arguments in contenders.items()]
+    options = ["--side-by-side=9", "--passes=2", "--clients=2", f"--out={folder / 'out'}"]
+    return [str(folder), *options, "--contenders", "plain", *added]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def assert_no_process_is_left(out):
+    logs = "".join(log.read_text() for log in (out / "logs").iterdir())
+    pids = [int(pid) for pair in re.findall(r"pids (\d+) (\d+)", logs) for pid in pair]
+    assert pids
+    wait_until(lambda: all(map(is_gone, pids)))
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", FAKE)
+
+
+def test_turns_ratios_and_saved_results(fake, tmp_path, capsys):
+    def spec(method, model, stride):
+        return {"speculative_config": {"method": method, "model": model}, "stride": stride}
+
+    arguments = lineup(
+        tmp_path,
+        slow=spec("dspark", str(tmp_path / "a"), 2),
+        other=spec("eagle3", str(tmp_path / "b"), 12),
+        mine=spec("dflash_adaptive", str(tmp_path / "a"), 4),
+    )
+    (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
+    assert bench(*arguments) == 0
+    out, report = tmp_path / "out", capsys.readouterr().out
+    turns = [m.contender for m in Results.load(out / "results.json").measurements]
+    assert turns == ["plain", "slow", "other", "mine", "slow", "other", "mine", "plain"]
+    # 13 tokens take 4 steps, against 7 for stock with the same drafter and 13 for plain.
+    assert "| mine | 650 | 650-650 (2) | 1.75 | 3.25 | 2.50 | 2.50 | 10.0 | 4.00 | 100% |" in report
+    assert (out / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+    saved = (out / "results.json").read_bytes()
+    assert bench("--report", out / "results.json") == 0
+    assert capsys.readouterr().out == report
+    assert bench(*arguments) == 2
+    assert "from an earlier run" in capsys.readouterr().err
+    assert (out / "results.json").read_bytes() == saved
+
+
+def test_failures_cost_only_their_own_rows(fake, tmp_path, capsys):
+    faults = {fault: {"fault": fault} for fault in ("start", "crash", "hang", "memory")}
+    faults["memory"]["tried"] = str(tmp_path / "tried")
+    assert bench(*lineup(tmp_path, **faults), "--stall-timeout=3") == 1
+    out, report = tmp_path / "out", capsys.readouterr().out
+    results = Results.load(out / "results.json")
+    turns = sorted(m.contender for m in results.measurements)
+    assert turns == ["crash", "hang", "memory", "memory", "plain", "plain"]
+    assert [c.name for c in results.contenders if c.failure] == ["start", "crash", "hang"]
+    for text in (r"no such \<kernel\>", "status 9", "    last words", "timed out after 3 s"):
+        assert text in report
+    assert "in measure" in (out / "logs" / "hang.log").read_text()
+    assert_no_process_is_left(out)
+
+
+def test_the_time_limit_keeps_what_was_measured(fake, tmp_path):
+    assert bench(*lineup(tmp_path, hang={"fault": "hang"}), "--time-limit=5") == 0
+    results = Results.load(tmp_path / "out" / "results.json")
+    assert (results.ended, len(results.measurements)) == ("time limit", 2)
+    assert_no_process_is_left(tmp_path / "out")
+
+
+def test_a_killed_run_keeps_its_results_and_leaves_no_process(tmp_path):
+    code = "import runpy, vllm_dflash.bench.process as p; "
+    code += f"p.COMMAND = {FAKE}; runpy.run_module('vllm_dflash.bench', run_name='__main__')"
+    arguments, log = lineup(tmp_path, hang={"fault": "hang"}), tmp_path / "out/logs/hang.log"
+    with subprocess.Popen([sys.executable, "-c", code, *arguments]) as run:
+        try:
+            wait_until(lambda: log.exists() and "hanging" in log.read_text())
+        finally:
+            run.kill()
+    results = Results.load(tmp_path / "out" / "results.json")
+    assert (results.ended, len(results.measurements)) == ("unfinished", 2)
+    assert_no_process_is_left(tmp_path / "out")
+
+
+def test_a_bad_prompt_ends_the_run(fake, tmp_path, capsys):
+    assert bench(*lineup(tmp_path, long={"fault": "prompt"})) == 2
+    assert "line 7: too long" in capsys.readouterr().err
+    assert bench(*lineup(tmp_path)) == 0  # the folder can be used again
+
+
+@pytest.mark.parametrize("content", ['{"version": 2}', '{"version": 1}', "[]", "{"])
+def test_unreadable_results(tmp_path, capsys, content):
+    (tmp_path / "results.json").write_text(content)
+    assert bench("--report", tmp_path) == 2
+    assert "is not a results file" in capsys.readouterr().err
+
+
+def test_real_engines(tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text('{"prompt": "hello"}\n{"messages": [{"role": "user", "content": "ab"}]}')
+    small = {"dtype": "float32", "max_model_len": 64, "max_num_batched_tokens": 64}
+    status = bench(
+        *(tiny.target(), tiny.drafter(), "--contenders", "plain", "stock-max", "--side-by-side=2"),
+        *("--clients=2", "--passes=1", "--max-tokens=8", "--min-requests=4", "--kv-cache-gb=0.01"),
+        *("--requests-per-client=2", f"--prompts={prompts}", f"--out={tmp_path}"),
+        f"--engine-args={json.dumps(small | {'enforce_eager': True})}",
+    )
+    assert status == 0
+    plain, drafted = (m.timing for m in Results.load(tmp_path / "results.json").measurements)
+    assert plain.tokens_per_step == 1 < drafted.tokens_per_step
+    assert [plain.checksums[n] for n in (0, 1)] == [drafted.checksums[n] for n in (0, 1)]

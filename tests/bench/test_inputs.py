@@ -1,0 +1,112 @@
+"""Prompts files and contenders' names."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from vllm_dflash.bench.card import default_kv_gib, how_many_fit
+from vllm_dflash.bench.contenders import DECODE_GRAPHS, Lineup, StockDrafter
+from vllm_dflash.bench.prompts import Prompt, read_prompts, tokenize
+
+DSPARK, EAGLE = StockDrafter("a/spark", "dspark", 7), StockDrafter("b/eagle/", "eagle3", 2)
+
+
+def choose(names=None, added=(), drafters=(DSPARK,), **engine_args):
+    contenders = Lineup("target", list(drafters), 256, engine_args).choose(names, list(added))
+    return {contender.name: contender for contender in contenders}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", "\ufeffcafé\r\n\r\n a\u2028b \r\n"),
+        ("p.JSONL", '\ufeff{"prompt": "café", "id": 1}\r\n\r\n{"prompt": "a\u2028b"}'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    prompts = read_prompts(tmp_path / name)
+    assert [p.prompt for p in prompts] == ["café", "a\u2028b"]
+    assert prompts[1].place.endswith("line 3")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.jsonl", b'{"prompt": "a"}\n\n{"prompt": ', "line 3: expected one JSON object"),
+        ("p.jsonl", b'{"text": "a"}', "line 1: expected an object with exactly one of prompt"),
+        ("p.jsonl", b'{"prompt": 3}', "line 1: Expected `str | null`, got `int`"),
+        ("p.jsonl", b'{"prompt": " "}', "line 1: prompt is empty"),
+        ("p.jsonl", b'{"messages": [{"role": "user"}]}', "needs a role and a content"),
+        ("p.txt", b'{"prompt": "a"}', "name the file *.jsonl"),
+        ("p.txt", "a".encode("utf-16"), "save it as UTF-8"),
+        ("p.txt", b"\n \n", "holds no prompts"),
+    ],
+)
+def test_bad_prompts_name_their_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=re.escape(message)):
+        read_prompts(tmp_path / name)
+
+
+def test_a_prompt_must_leave_room_for_its_answer():
+    base_model = SimpleNamespace(chat_template=None, encode=str.encode)
+    assert tokenize(Prompt("line 4", "abc"), base_model, 5, 8) == [97, 98, 99]
+    with pytest.raises(ValueError, match="line 4: 3 prompt tokens and --max-tokens 6 exceed"):
+        tokenize(Prompt("line 4", "abc"), base_model, 6, 8)
+
+
+def test_stock_gets_raised_graph_sizes_and_ours_gets_nothing():
+    chosen = choose()
+    assert list(chosen) == ["plain", "stock-3", "stock-7", "stock-adaptive", "ours"]
+    ours = chosen.pop("ours").arguments
+    assert ours["speculative_config"] == {"method": "dflash_adaptive", "model": "a/spark"}
+    assert "compilation_config" not in ours
+    assert {c.arguments["compilation_config"][DECODE_GRAPHS] for c in chosen.values()} == {256}
+    assert list(choose(drafters=())) == ["plain", "ngram", "suffix", "ours"]
+
+
+def test_modifiers_and_engine_arguments_combine():
+    name = "stock-table32-5-fullgraph-topk"
+    arguments = choose([name], compilation_config={"mode": 0})[name].arguments
+    spec, graphs = arguments["speculative_config"], arguments["compilation_config"]
+    assert spec["num_speculative_tokens_per_batch_size"] == [[1, 32, 5], [33, 256, 3]]
+    assert spec["dspark_draft_topk"] == 64
+    assert (graphs["mode"], graphs["cudagraph_mode"], graphs[DECODE_GRAPHS]) == (0, "FULL", 256)
+
+
+def test_each_drafter_is_a_group():
+    added = [("mine", {"speculative_config": {"model": "c/x"}, "group": "spark"})]
+    chosen = choose(["stock-3", "stock-max", "ours@eagle"], added, (DSPARK, EAGLE))
+    assert {name: c.group for name, c in chosen.items()} == {
+        "stock-3@spark": "spark",
+        "stock-2@eagle": "eagle",
+        "stock-7@spark": "spark",
+        "ours@eagle": "eagle",
+        "mine": "spark",
+    }
+    assert "group" not in chosen["mine"].arguments
+
+
+@pytest.mark.parametrize(
+    ("names", "added", "message"),
+    [
+        (["best"], [], "unknown contender 'best'"),
+        (["stock-0"], [], "'0' is not N, max"),
+        (["stock@other"], [], "needs a DRAFTER named other"),
+        ([], [("../x", {})], "names take letters"),
+        (None, [("x", {}), ("x", {})], "already a contender named x"),
+        (None, [("ours", {})], "already a contender named ours"),
+        ([], [], "no contenders"),
+    ],
+)
+def test_bad_contenders(names, added, message):
+    with pytest.raises(ValueError, match=message):
+        choose(names, added)
+
+
+def test_engines_are_fitted_to_the_card():
+    assert [how_many_fit([25, 25, 25, 25], free) for free in (None, 10, 78, 139)] == [1, 1, 3, 4]
+    assert how_many_fit([5, float("inf"), 5], 80) == 1
+    assert [default_kv_gib([13, 15], free) for free in (23, 80)] == [8, 11]
