@@ -1,0 +1,50 @@
+"""Whether a drafter was made for a target."""
+
+from dataclasses import dataclass
+
+from vllm_dflash.checkpoints.drafter import Drafter
+
+
+@dataclass(frozen=True)
+class Target:
+    hidden_size: int
+    vocab_size: int
+    layers: int
+
+
+def mismatches(drafter: Drafter, target: Target) -> list[str]:
+    """Every reason why the two cannot work together; empty if they fit."""
+    found = []
+    if drafter.target_hidden_size != target.hidden_size:
+        found.append(
+            f"hidden size: the drafter reads {drafter.target_hidden_size}, "
+            f"the target has {target.hidden_size}"
+        )
+    elif drafter.borrows and drafter.hidden_size != target.hidden_size:
+        found.append(
+            f"hidden size: the drafter has {drafter.hidden_size}, so it cannot borrow the "
+            f"target's embedding or head, of {target.hidden_size}"
+        )
+    # A drafter may append input rows, such as a mask token, to the target's vocabulary.
+    appends = drafter.vocab_size > drafter.draft_vocab_size == target.vocab_size
+    if drafter.vocab_size != target.vocab_size and not appends:
+        found.append(
+            f"vocabulary: the drafter has {drafter.vocab_size} tokens, "
+            f"the target has {target.vocab_size}"
+        )
+    if drafter.mask_token is not None and drafter.mask_token >= drafter.vocab_size:
+        found.append(
+            f"mask token: {drafter.mask_token} is outside the vocabulary of {drafter.vocab_size}"
+        )
+    if beyond := [tap - 1 for tap in drafter.taps if tap > target.layers]:
+        found.append(
+            f"layer ids: the drafter reads layers {beyond}, "
+            f"the target has layers 0 to {target.layers - 1}"
+        )
+    # Some trainers store the number of taps under the same key.
+    if drafter.target_layers not in (None, target.layers, len(drafter.taps)):
+        found.append(
+            f"layer count: the drafter was trained on a target of {drafter.target_layers} "
+            f"layers, this one has {target.layers}"
+        )
+    return found

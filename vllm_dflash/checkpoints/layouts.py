@@ -1,0 +1,68 @@
+"""From a config and its weights' shapes, in any publisher's layout, to a `Drafter`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_dflash.checkpoints.blocks import describe_block
+from vllm_dflash.checkpoints.drafter import Drafter, Family, Shapes
+from vllm_dflash.checkpoints.eagle import describe_eagle, describe_eagle3
+from vllm_dflash.checkpoints.keys import Keys
+
+# The first of these in a lower-cased architecture or speculators type gives the family.
+_MARKS: dict[str, Family] = {
+    "dspark": "dspark",
+    "dflash": "dflash",
+    "dspine": "dflash",
+    "lilicorr": "dflash",
+    "xpress": "dflash",
+    "museglimmerassistant": "dflash",
+    "dfly": "dfly",
+    "eagle3": "eagle3",
+    "eagle": "eagle",
+    "mtp": "mtp",
+    "assistant": "mtp",
+}
+
+
+def describe(config: Mapping[str, Any], shapes: Shapes | None) -> Drafter:
+    """`shapes` is None if the weights' headers cannot be read, and empty if there are no weights.
+
+    Raises a ValueError that names whatever is missing, unused or unknown.
+    """
+    keys = Keys(config)
+    match family := _family(keys, shapes):
+        case "eagle":
+            drafter = describe_eagle(keys, shapes)
+        case "eagle3":
+            drafter = describe_eagle3(keys, shapes)
+        case "mtp":
+            modules = keys.mtp_layers()
+            drafter = Drafter("mtp", drafts=modules if modules > 1 else None, **keys.dimensions())
+        case _:
+            drafter = describe_block(family, keys, shapes)
+    return replace(drafter, weights="absent") if shapes == {} else drafter
+
+
+def _family(keys: Keys, shapes: Shapes | None) -> Family:
+    if keys.speculators == "peagle":
+        raise ValueError("it is a P-EAGLE drafter, which vLLM cannot run")
+    name = str(keys.speculators or keys.architecture).lower()
+    for mark, family in _MARKS.items():
+        if mark in name:
+            return family
+    if keys.get("dspark_block_size", "dspark_target_layer_ids"):
+        return "dspark"
+    if keys.dflash:
+        return "dflash"
+    # EAGLE's authors keep the target's architecture name, and save .bin files with no header.
+    if keys.get("draft_vocab_size") or any(n.startswith("midlayer.") for n in shapes or ()):
+        return "eagle3"
+    if "fc.weight" in shapes if shapes else keys.get("num_hidden_layers") == 1:
+        return "eagle"
+    if keys.mtp_layers():
+        return "mtp"
+    raise ValueError(
+        f"it is a plain language model ({keys.architecture or 'no architecture'}), not a DFlash, "
+        'DSpark, EAGLE or MTP drafter. To draft with it, use "method": "draft_model"'
+    )

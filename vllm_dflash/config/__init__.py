@@ -1,0 +1,1 @@
+"""From the user's `speculative_config` to a finished `VllmConfig`."""

@@ -1,0 +1,94 @@
+"""What we refuse, and what we leave to vLLM's own speculators."""
+
+from dataclasses import fields
+
+from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_dflash.checkpoints import Drafter
+from vllm_dflash.options import MAX_DEPTH, METHOD
+
+WORKER = "vllm_dflash.model_executor.worker.Worker"
+SCHEDULER = "vllm_dflash.model_executor.scheduler.Scheduler"
+# Our proposers read the drafter's K/V cache in the layouts of these back ends.
+DRAFT_BACKENDS = (AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_ATTN)
+
+# By prefix of the key.
+_REFUSED_KEYS = {
+    "enable_adaptive_verification": "speculator_options.policy chooses the verify width",
+    "num_speculative_tokens_per_batch_size": "speculator_options.policy chooses the depth",
+    "prefill_context_kv_only": "an instance that only prefills has nothing to verify",
+    "prompt_lookup_": "copying always takes the longest match",
+    "suffix_decoding_": "copying always takes the longest match",
+}
+_PROPOSED = ("DFlash", "DSpark", "Eagle", "Eagle3", "MTP")  # vLLM's config classes, by prefix
+
+
+def refuse_speculative(spec: SpeculativeConfig) -> None:
+    for field in fields(spec):
+        value = getattr(spec, field.name)
+        for prefix, reason in _REFUSED_KEYS.items():
+            default = getattr(field.default, "default", field.default)
+            if field.name.startswith(prefix) and value != default:
+                raise ValueError(f"{METHOD} does not take {field.name}: {reason}. Drop the key.")
+    if (spec.num_speculative_tokens or 0) > MAX_DEPTH:
+        raise ValueError(
+            f"num_speculative_tokens must be from 1 to {MAX_DEPTH} under {METHOD}; "
+            f"got {spec.num_speculative_tokens}."
+        )
+    parallel = spec.target_parallel_config
+    if parallel.pipeline_parallel_size > 1:
+        raise ValueError(
+            f"{METHOD} does not support pipeline parallelism: it drafts and verifies in one step "
+            "on one stage. Use --tensor-parallel-size instead of --pipeline-parallel-size."
+        )
+    if parallel.worker_cls not in ("auto", WORKER):
+        raise ValueError(
+            f"{METHOD} runs in its own worker, so --worker-cls {parallel.worker_cls!r} cannot be "
+            "used with it. --worker-extension-cls still works."
+        )
+
+
+def refuse_engine(config: VllmConfig) -> None:
+    if (scheduler := config.scheduler_config.scheduler_cls) is not None:
+        raise ValueError(
+            f"{METHOD} plans each step in its own scheduler, so --scheduler-cls {scheduler!r} "
+            "cannot be used with it."
+        )
+    if config.diffusion_config is not None or config.model_config.runner_type != "generate":
+        raise ValueError(f"{METHOD} needs a target that generates text one token at a time.")
+
+
+def reason_to_delegate(spec: SpeculativeConfig, drafter: Drafter | None, stock: type) -> str | None:
+    """Why our proposers cannot serve. `stock` is vLLM's config class for the drafter."""
+    parallel = spec.target_parallel_config
+    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
+        return "context parallelism is on"
+    if spec.rejection_sample_method != "standard":
+        return f"rejection_sample_method is {spec.rejection_sample_method!r}"
+    for key in ("use_local_argmax_reduction", "draft_lm_head_quantization"):
+        if getattr(spec, key):
+            return f"{key} is set"
+    return _unusual(spec, drafter, stock) if drafter else None
+
+
+def _unusual(spec: SpeculativeConfig, drafter: Drafter, stock: type) -> str | None:
+    target, draft = spec.target_model_config, spec.draft_model_config
+    text = draft.hf_text_config
+    if drafter.foreign:
+        return drafter.foreign
+    if (kind := stock.__name__.removesuffix("SpeculatorConfig")) not in _PROPOSED:
+        return f"no proposer of ours runs {kind} drafters"
+    if draft.is_deepseek_mla or draft.is_hybrid or getattr(text, "index_topk", None):
+        return "the drafter has latent, sparse or recurrent attention"
+    if getattr(text, "hc_mult", None) or getattr(draft.hf_config, "hc_mult", None):
+        return "the drafter has hyper-connections"
+    if not drafter.block and (target.uses_mrope or draft.uses_mrope):
+        return "the drafter follows M-RoPE positions"
+    if target.supports_multimodal_inputs and (drafter.family == "mtp" or draft.is_multimodal_model):
+        return "the drafter reads multimodal embeddings"
+    if draft.is_moe and spec.target_parallel_config.data_parallel_size > 1:
+        return "the drafter's experts are spread over data-parallel ranks"
+    if spec.attention_backend not in (None, *DRAFT_BACKENDS):
+        return f"the drafter's attention_backend is {spec.attention_backend.name}"
+    return None

@@ -1,0 +1,28 @@
+"""vLLM's entry point, run in each of its processes. Our classes are registered by name only."""
+
+from vllm_dflash import patches
+from vllm_dflash.checkpoints.blocks import RECURRENT_ARCHITECTURE
+from vllm_dflash.options import METHOD
+
+SUPPORTED_VLLM = ("0", "35")
+
+
+def register() -> None:
+    import vllm
+
+    if tuple(vllm.__version__.split(".")[:2]) != SUPPORTED_VLLM:
+        series = ".".join(SUPPORTED_VLLM)
+        patches.refuse_method(
+            f"{METHOD} needs vLLM {series}, but {vllm.__version__} is installed. "
+            f"Run: pip install 'vllm=={series}.*'"
+        )
+        return
+
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    register_speculative_method(METHOD, "vllm_dflash.config.method.MethodConfig")
+    vllm.ModelRegistry.register_model(
+        RECURRENT_ARCHITECTURE,
+        "vllm_dflash.model_executor.models.draft_recurrent:RecurrentDSparkForCausalLM",
+    )
+    patches.allow_speculators_checkpoints()
