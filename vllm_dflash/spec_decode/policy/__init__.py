@@ -1,16 +1,27 @@
 """Policies decide what each step drafts and verifies. They use neither torch nor vLLM."""
 
-from vllm_dflash.options import Options
+from typing import TYPE_CHECKING
+
+from vllm_dflash.spec_decode.policy.auto import AutoPolicy
 from vllm_dflash.spec_decode.policy.ema import StepsPolicy, WidthPolicy
 from vllm_dflash.spec_decode.policy.ema_config import read_slots, read_thresholds
 from vllm_dflash.spec_decode.policy.fixed import FixedPolicy
+from vllm_dflash.spec_decode.policy.menu import Menu
 from vllm_dflash.spec_decode.policy.plan import Limits, Policy
 from vllm_dflash.spec_decode.policy.shapes import chain_width
+from vllm_dflash.spec_decode.policy.windows import Windows
+
+if TYPE_CHECKING:  # the options are checked with `ema_config`, so they may import this package
+    from vllm_dflash.options import Options
 
 
-def make_policy(options: Options, limits: Limits) -> Policy:
+def make_policy(options: "Options", limits: Limits) -> Policy:
     window = None if isinstance(options.draft_window, str) else options.draft_window
-    if options.policy != "ema":
+    if options.policy == "auto":
+        menu = Menu(limits, options.widths, tree_given=options.tree != "auto")
+        search = options.draft_window == "auto" and limits.window and limits.depth > 0
+        return AutoPolicy(limits, menu, Windows(window, search))
+    if options.policy == "fixed":
         return FixedPolicy(limits, options.widths, window)
     ema = options.ema
     assert not isinstance(ema, str), "the file is read when the options are parsed"

@@ -1,0 +1,220 @@
+"""The most tokens per measured millisecond.
+
+Every few steps `_decide` picks the way to draft with the best rate on a step without prefill.
+That rate is the price of time, at which `fit` then buys rows for each real step. Prefill is left
+out of the price because it has to be done whatever the plan.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from vllm_dflash.spec_decode.policy.acceptance import Acceptance
+from vllm_dflash.spec_decode.policy.cost import Costs, Path
+from vllm_dflash.spec_decode.policy.menu import PLAIN, Menu, Way
+from vllm_dflash.spec_decode.policy.outlook import Outlook, Step
+from vllm_dflash.spec_decode.policy.plan import Limits, Load, Mode, Outcome, Plan
+from vllm_dflash.spec_decode.policy.shapes import reserved
+from vllm_dflash.spec_decode.policy.windows import DEAD, Windows
+
+logger = logging.getLogger(__name__)
+
+SOON, LATE = 5, 40  # steps between decisions: after a change, and when settled
+MOVED = 1.35  # a change of load by this factor is decided on at once
+MARGIN = 1.015  # by which another way must win
+PROBE_SHARE = 0.008  # of all time
+PROBE_GAPS = 48, 400  # steps between probes, at least and at most
+FIRST_PROBE = 8  # steps, enough to outvote the delays of first use
+
+
+class AutoPolicy:
+    def __init__(self, limits: Limits, menu: Menu, windows: Windows) -> None:
+        self.limits, self.menu, self.windows = limits, menu, windows
+        self.costs = Costs(limits)
+        most = max(limits.reach, limits.depth, limits.tree_nodes, 4)
+        self.budgets = np.array([0, 0.125, *np.arange(0.25, 4, 0.25), *range(4, most + 1)])
+        self.acceptances: dict[int | None, Acceptance] = {}  # by window
+        self.now = 0  # steps planned that decode
+        self.drafted = Plan()  # by the last finished step
+        self.path = Path.RAGGED if limits.token_sizes else Path.UNIFORM  # that most steps take
+        self.other_paths = 0.0  # the recent share of the others
+
+        self.outlook: Outlook | None = None
+        self.usual = Step(PLAIN, 1, 0, 1, 1, 1)  # the decision
+        self.speedup: float | None = None
+        self.due, self.pause = 0, SOON
+        self.probe, self.probe_until = PLAIN, -math.inf
+        self.probing = False  # in the step being planned
+        self.fitted: dict[tuple[object, ...], Plan] = {}
+
+    def modes(self, requests: int) -> Sequence[Mode]:
+        return self.menu.modes(requests)
+
+    def widths(self) -> dict[int, int]:
+        return dict(self.menu.widths)
+
+    def gain(self) -> float | None:
+        return self.speedup
+
+    def plan(self, load: Load) -> Plan:
+        if not (requests := len(load.requests)):
+            return Plan(window=self.windows.best)
+        self.now += 1
+        outlook = self.outlook
+        if (
+            outlook is None
+            or self.now >= self.due
+            or not 1 / MOVED < requests / outlook.requests < MOVED
+            or not 1 / MOVED < (load.context + 2000) / (outlook.context + 2000) < MOVED
+            or self.usual.way not in self.menu.ways(requests, self.path is Path.RAGGED)
+        ):
+            self._decide(requests, load.context)
+        way = self.usual.way
+        self.probing = self.now < self.probe_until or bool(self.windows.trial and not way.depth)
+        if self.probing:
+            way = self.probe
+        width = self.menu.widest(way, requests)
+        return Plan(way.depth, width, requests * width, way.tree, way.copy, self.windows.next())
+
+    def fit(self, plan: Plan, load: Load) -> Plan:
+        requests, path = len(load.requests), Path.of(self.limits, load)
+        if requests:
+            self.other_paths += 0.1 * ((path is not self.path) - self.other_paths)
+            if self.other_paths > 0.7 and path is not self.path:
+                self.path, self.other_paths, self.due = path, 0.0, 0
+        key = plan, requests, load.prefill, path, self.probing
+        if (fitted := self.fitted.get(key)) is None:
+            step = self._size(plan, requests, load.prefill, path) if requests else None
+            way, width, rows = step[:3] if step else (PLAIN, 1, requests)
+            fitted = self.fitted[key] = Plan(
+                way.depth, width, rows, way.tree, way.copy, plan.window
+            )
+        return fitted
+
+    def observe(self, outcome: Outcome) -> None:
+        plan, load = outcome.plan, outcome.load
+        drafted, self.drafted = self.drafted if self.limits.lagged else plan, plan
+        if not load.requests:
+            return
+        self.costs.observe(outcome, self.now)
+        sharers = len(load.requests) if Path.of(self.limits, load) is Path.RAGGED else 1
+        self._acceptance(drafted.window).observe(outcome, sharers, self.now)
+        if self.windows.trial and drafted.depth:
+            forced = not self.usual.way.depth
+            if self.windows.observe(outcome, drafted.window, forced, self.now):
+                self.due, self.pause = 0, SOON
+
+    def _acceptance(self, window: int | None) -> Acceptance:
+        if window not in self.acceptances:
+            self.acceptances[window] = Acceptance(self.limits, self.budgets)
+        return self.acceptances[window]
+
+    def _decide(self, requests: int, context: int) -> None:
+        menu, now, before, path = self.menu, self.now, self.usual, self.path
+        if path is Path.RAGGED and requests > self.limits.token_sizes[-1]:
+            path = Path.UNIFORM
+        self.costs.refit(now)
+        self.windows.review(context / requests, self._dead(requests), now)
+        acceptance = self._acceptance(self.windows.best)
+        self.fitted.clear()
+        self.outlook = outlook = Outlook(
+            menu,
+            self.costs,
+            self.budgets,
+            lambda way, most, sharers: acceptance.curve(way, most, sharers, before.way, now),
+            requests,
+            context,
+            self.windows.best,
+            before.rows,
+        )
+        ways = menu.ways(requests, path is Path.RAGGED)
+        offers = (outlook.best(way, path, requests, 0, menu.widest(way, requests)) for way in ways)
+        steps = {step.way: step for step in offers if step}
+        plain = steps.get(PLAIN) or outlook.best(PLAIN, path, requests, 0, 1)
+        assert plain is not None
+        self.usual = usual = max(
+            steps.values(),
+            key=lambda step: step.rate * (MARGIN if step.way == before.way else 1),
+            default=plain,
+        )
+        if self.costs.verifies.cells:
+            self.speedup = usual.tokens * plain.expected_ms / usual.expected_ms
+
+        # Come back soon to a step that was chosen in hope, or has only just begun.
+        settled = usual.way == before.way and usual.expected_ms < 1.02 * usual.ms
+        self.pause = min(2 * self.pause, LATE) if settled else SOON
+        self.due = now + self.pause
+        if now >= self.probe_until:
+            self._schedule_probe([way for way in steps if way != PLAIN], path, requests)
+        logger.debug("step %d, %d requests: %s of %s", now, requests, usual, steps)
+
+    def _dead(self, requests: int) -> bool:
+        """The drafter is off, and its first draft is hardly ever accepted."""
+        if self.usual.way.depth:
+            return False
+        acceptance = self._acceptance(self.windows.best)
+        with_drafter, without = (
+            np.interp(1, self.budgets, acceptance.curve(way, 1, 1, PLAIN, self.now))
+            for way in (Way(1, False, self.limits.copy), Way(copy=self.limits.copy))
+        )
+        return bool(with_drafter - without < DEAD)
+
+    def _schedule_probe(self, ways: list[Way], path: Path, requests: int) -> None:
+        """Only a richer way shows what the usual one is missing, so run it now and then."""
+        if not ways:
+            self.probe = PLAIN
+            return
+        assert self.outlook is not None
+        acceptance, usual = self._acceptance(self.windows.best), self.usual
+        self.probe = way = ways[-1]
+        if self._dead(requests):  # the cheapest draft will do to notice life
+            self.probe = way = next((way for way in ways if way.depth), way)
+        if not self.costs.verifies.cells:
+            self.probe_until = self.due = self.now + FIRST_PROBE
+            return
+        if usual.way.covers(way):
+            return
+        widest = self.menu.widest(way, requests)
+        step = self.outlook.best(way, path, requests, 0, widest, usual.rate, _least(requests))
+        assert step is not None
+        length = (2 if requests < 8 else 1) + self.limits.lagged
+        lost = length * (step.expected_ms / usual.expected_ms - step.tokens / usual.tokens)
+        gap = min(max(lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
+        # A probe can come to nothing, as when a prefill leaves no room for its tree.
+        start = max(acceptance.seen(way) + gap, self.probe_until + 3 * SOON)
+        if start <= self.now:
+            self.probe_until = self.now + length
+            start = self.probe_until + 2  # when its outcomes are in
+        self.due = min(self.due, math.ceil(start))
+
+    def _size(self, plan: Plan, requests: int, prefill: int, path: Path) -> Step | None:
+        """The most profitable step among those that the plan has reserved room for."""
+        planned, outlook, usual = Way.of(plan), self.outlook, self.usual
+        if outlook is None or planned == PLAIN:
+            return None
+        ways = self.menu.ways(requests, path is Path.RAGGED)
+        as_decided = (requests, prefill, path) == (outlook.requests, 0, self.path)
+        if as_decided and planned == usual.way and not self.probing and usual.width <= plan.width:
+            return usual
+
+        least = _least(requests) if self.probing else 0
+        chains = [way for way in ways if planned.tree and not way.tree and planned.covers(way)]
+        best, most = None, -math.inf
+        for way in (planned, *chains[-1:], PLAIN):
+            # A probe is not for profit, and a lagged draft is for the next step's.
+            if way not in ways or (best and (self.probing or self.limits.lagged)):
+                continue
+            room = plan.width if way.tree else reserved(plan, self.limits) + 1
+            widest = min(room, self.menu.widest(way, requests))
+            if step := outlook.best(way, path, requests, prefill, widest, usual.rate, least):
+                tokens = step.tokens * (MARGIN if way == planned else 1)
+                if (profit := tokens - usual.rate * step.ms) > most:
+                    best, most = step, profit
+        return best
+
+
+def _least(requests: int) -> int:
+    """The drafts that a probe verifies at least, to check the forecast against."""
+    return min(max(requests, 2), 64)

@@ -1,0 +1,124 @@
+"""What steps cost, learned from live ones."""
+
+import math
+from collections.abc import Hashable, Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from vllm_dflash.spec_decode.policy.host import HostTime
+from vllm_dflash.spec_decode.policy.menu import Way
+from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome
+from vllm_dflash.spec_decode.policy.shapes import is_ragged, pad
+from vllm_dflash.spec_decode.policy.surface import Surface
+
+# The first guess at a cost's shape is a roofline: this many tokens of arithmetic, or of context,
+# take as long as reading the weights.
+RIDGE_TOKENS = 300
+RIDGE_CONTEXT = 50_000
+TREE_FANOUT = 4  # a guess at the rows per request in each pass of a tree drafted depth by depth
+
+
+class Path(IntEnum):
+    """How a step runs. Each has its own costs."""
+
+    RAGGED = 0
+    UNIFORM = 1
+    MIXED = 2  # uniform, with a prefill, which usually means no full graph
+
+    @staticmethod
+    def of(limits: Limits, load: Load) -> "Path":
+        if is_ragged(limits, load) and len(load.requests) + load.prefill <= limits.token_sizes[-1]:
+            return Path.RAGGED
+        return Path.MIXED if load.prefill else Path.UNIFORM
+
+
+def _place(tokens: float, requests: int, context: int, tree: bool) -> list[float]:
+    """Coordinates in which a distance of 1 loses most of the correlation between two costs."""
+    return [
+        math.log2(tokens) / 3,
+        math.log2(requests) / 5,
+        math.log2(context + RIDGE_CONTEXT / 10) / 4,
+        0.3 * tree,
+    ]
+
+
+class Costs:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.drafts = Surface()
+        self.verifies = Surface()
+        self.host = HostTime()
+
+    def observe(self, outcome: Outcome, now: int) -> None:
+        plan, load, limits = outcome.plan, outcome.load, self.limits
+        requests, path, way = len(load.requests), Path.of(limits, load), Way.of(plan)
+        rows = requests + sum(outcome.verified) if limits.lagged else plan.rows
+        tokens = rows + load.prefill
+        if path is Path.RAGGED:
+            tokens = pad(limits.token_sizes, tokens)
+        device = outcome.draft_ms + outcome.verify_ms
+        if way.depth:
+            place, guess = self._draft_point(way, requests, load.context, plan.window)
+            self.drafts.add(place, outcome.draft_ms / guess, now)
+        # Copying is too cheap for a model of its own, so it counts as part of the verify.
+        ms = outcome.verify_ms if way.depth else device
+        place = self._verify_place(way, path, tokens, requests, load.context)
+        self.verifies.add(place, ms / (tokens / RIDGE_TOKENS + self._fixed(load.context)), now)
+        if outcome.wall_ms is not None:
+            self.host.add(self.host_key(way, path, requests), device, outcome.wall_ms)
+
+    def refit(self, now: int) -> None:
+        self.drafts.refit(now)
+        self.verifies.refit(now)
+        self.host.refit(now)
+
+    def draft_ms(
+        self, ways: Sequence[Way], requests: int, context: int, window: int | None
+    ) -> np.ndarray:
+        """[2, ways]: expected and hoped-for."""
+        points = [self._draft_point(way, requests, context, window) for way in ways]
+        places, guesses = zip(*points, strict=True)
+        return self.drafts.predict(np.array(places)) * guesses
+
+    def verify_ms(
+        self, way: Way, path: Path, tokens: np.ndarray, requests: int, context: int
+    ) -> np.ndarray:
+        """[2, tokens]: expected and hoped-for, for rising token counts."""
+        places = np.array([self._verify_place(way, path, 1, requests, context)]).repeat(
+            len(tokens), 0
+        )
+        places[:, 0] = np.log2(tokens) / 3
+        ms = self.verifies.predict(places) * (tokens / RIDGE_TOKENS + self._fixed(context))
+        # There is no reason to hope that more tokens cost less than fewer.
+        ms[1] = np.minimum(ms[0], np.maximum.accumulate(ms[1]))
+        return ms
+
+    @staticmethod
+    def host_key(way: Way, path: Path, requests: int) -> Hashable:
+        return way.depth > 0, path, round(math.log2(requests))
+
+    @staticmethod
+    def _fixed(context: int) -> float:
+        return 1 + context / RIDGE_CONTEXT
+
+    @staticmethod
+    def _verify_place(
+        way: Way, path: Path, tokens: int, requests: int, context: int
+    ) -> list[float]:
+        # What ran before the verify matters when the device waits for the host in between.
+        before = 2 if way.depth else way.copy
+        return [*_place(tokens, requests, context, way.tree), 0.7 * path, 0.04 * before]
+
+    def _draft_point(
+        self, way: Way, requests: int, context: int, window: int | None
+    ) -> tuple[list[float], float]:
+        """The place of a draft, and a guess at its cost."""
+        padded = pad(self.limits.request_sizes, requests)
+        context = min(context, requests * window) if window else context
+        if self.limits.block:
+            passes, tokens = 1, padded * (way.depth + 1)
+        else:
+            passes, tokens = way.depth, padded * (TREE_FANOUT if way.tree else 1)
+        guess = 0.1 * passes * (tokens / RIDGE_TOKENS + self._fixed(context))
+        return _place(passes * tokens, padded, context, way.tree), guess

@@ -1,0 +1,62 @@
+"""The host's share of a step, from the gap between wall time and device time."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from statistics import median
+
+import numpy as np
+
+KEPT = 24
+IDLE = 0.08  # a gap of this share of the device time is not noise
+HALF_LIFE = 3000  # steps; host time that is out of sight is slowly hoped away
+
+
+class HostTime:
+    """Host time hides behind device time under async scheduling, and adds to it under sync."""
+
+    def __init__(self) -> None:
+        self.pairs: dict[Hashable, deque[tuple[float, float]]] = defaultdict(
+            lambda: deque(maxlen=KEPT)
+        )
+        self.changed: set[Hashable] = set()
+        self.gaps: dict[Hashable, float] = {}  # the host's time if it adds
+        self.floors: dict[Hashable, float] = {}  # the host's time if it hides
+        self.adds = 0.0  # the evidence that it adds
+        self.now = 0
+
+    def add(self, key: Hashable, device_ms: float, wall_ms: float) -> None:
+        self.pairs[key].append((device_ms, wall_ms))
+        self.changed.add(key)
+
+    def refit(self, now: int) -> None:
+        fade, self.now = 0.5 ** ((now - self.now) / HALF_LIFE), now
+        for times in (self.gaps, self.floors):
+            for key in times:
+                times[key] *= fade
+        for key in self.changed:
+            if len(self.pairs[key]) >= 3:
+                self._fit(key, sorted(self.pairs[key]))
+        self.changed.clear()
+
+    def step_ms(self, key: Hashable, device_ms: np.ndarray) -> np.ndarray:
+        if self.adds > 0:
+            return device_ms + self.gaps.get(key, 0.0)
+        return np.maximum(device_ms, self.floors.get(key, 0.0))
+
+    def _fit(self, key: Hashable, pairs: list[tuple[float, float]]) -> None:
+        # The host shows best beside the shortest steps.
+        short = pairs[: max(3, len(pairs) // 2)]
+        device = short[len(short) // 2][0]
+        floor = median(wall for _, wall in short)
+        gap = self.gaps[key] = max(0.0, median(wall - ms for ms, wall in pairs))
+        if floor < device * (1 + IDLE):
+            self.floors[key] = min(self.floors.get(key, 0.0), floor)
+            return
+        self.floors[key] = floor
+        # Only steps of different lengths tell the two apart.
+        long = [pair for pair in pairs if pair[0] > device + 0.15 * floor]
+        if len(long) >= 3:
+            gap = floor - device
+            hides = median(abs(wall - max(ms, floor)) for ms, wall in long)
+            adds = median(abs(wall - ms - gap) for ms, wall in long)
+            self.adds = 0.95 * self.adds + (hides - adds) / floor
