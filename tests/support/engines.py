@@ -1,0 +1,110 @@
+"""Start real vLLM engines on the tiny models, and drive them."""
+
+import functools
+import inspect
+import os
+import random
+from typing import NamedTuple
+
+from tests.support import tiny
+from tests.support.processes import Child, Job, running
+from vllm_dflash import emulator
+
+EMULATED = emulator.enabled()
+OURS = "dflash_adaptive"
+DEFAULTS = dict(
+    dtype="float32" if EMULATED else "bfloat16",
+    max_model_len=256,
+    max_num_seqs=4,
+    max_num_batched_tokens=128,
+    kv_cache_memory_bytes=(8 if EMULATED else 256) << 20,
+    gpu_memory_utilization=0.04,  # vLLM wants this much free even when the cache's size is given
+    enable_prefix_caching=False,
+    disable_log_stats=False,
+)
+
+
+def start(target="qwen3", drafter=None, *, method=OURS, options=None, spec=None, **engine_args):
+    """An `LLM`. `options` are our `speculator_options`; `spec` adds to `speculative_config`."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM
+
+    if method is not None:
+        config = {"method": method} | ({} if method == OURS else {"num_speculative_tokens": 3})
+        if drafter is not None:
+            config["model"] = str(tiny.locate(drafter))
+        if options is not None:
+            config["speculator_options"] = options
+        engine_args["speculative_config"] = config | (spec or {})
+    return LLM(str(tiny.locate(target)), **DEFAULTS | engine_args)
+
+
+def shared_engine(*args, **kwargs):
+    """A decorator whose tests all get one engine, as their first argument.
+
+    The arguments are those of `start`, or one function that returns an engine. It is started
+    again after a test fails, which may have broken it.
+    """
+    starter = Job(*args, **kwargs) if args and callable(args[0]) else Job(start, *args, **kwargs)
+    child = None
+
+    def decorate(test):
+        @functools.wraps(test)
+        def wrapper(**fixtures):
+            nonlocal child
+            try:
+                if child not in running:
+                    child = Child(starter)
+                    child.wait()
+                child.run(Job(test, **fixtures))
+            except BaseException:
+                if child in running:
+                    child.stop()
+                raise
+
+        _, *fixtures = inspect.signature(test).parameters.values()
+        wrapper.__signature__ = inspect.Signature(fixtures)
+        return wrapper
+
+    return decorate
+
+
+def prompts(*lengths, seed=0):
+    """Random token ids. The default lengths span one token, several pages and an uneven batch."""
+    rng = random.Random(seed)
+    return [[rng.randrange(16, tiny.VOCAB) for _ in range(n)] for n in lengths or (1, 13, 30, 70)]
+
+
+def generate(llm, inputs=None, params=None, **sampling):
+    """Complete texts or lists of ids: greedily with logprobs, unless told otherwise.
+
+    `params` is one `SamplingParams` or one for each prompt, and replaces the defaults.
+    """
+    from vllm import SamplingParams
+
+    defaults = dict(temperature=0, max_tokens=16, logprobs=0, ignore_eos=True)
+    inputs = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in inputs or prompts()]
+    return llm.generate(inputs, params or SamplingParams(**defaults | sampling), use_tqdm=False)
+
+
+class Speculation(NamedTuple):
+    drafts: int  # steps of one request that had drafts
+    drafted: int
+    accepted: int
+    accepted_by_position: list[int]
+
+
+def speculation(llm):
+    """vLLM's speculative decoding counters, since the engine started."""
+    metrics = {m.name.removeprefix("vllm:spec_decode_num_"): m for m in llm.get_metrics()}
+    counts = (metrics[name].value for name in ("drafts", "draft_tokens", "accepted_tokens"))
+    return Speculation(*counts, metrics["accepted_tokens_per_pos"].values)
+
+
+def scheduler(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def worker(llm):
+    """The worker of an engine with one rank."""
+    return llm.llm_engine.model_executor.driver_worker.worker

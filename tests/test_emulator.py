@@ -1,0 +1,115 @@
+"""The emulator computes what a GPU would, and fails where a CUDA graph would."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import (
+    assert_matches_transformers,
+    forked,
+    generate,
+    shared_engine,
+    speculation,
+    start,
+)
+from vllm_dflash import emulator
+
+stock = shared_engine("qwen3", "dspark", method="dspark")
+
+
+@pytest.mark.gpu
+@stock
+def test_stock_method_matches_transformers(llm):
+    assert_matches_transformers(generate(llm, max_tokens=10), "qwen3")
+    assert 0 < speculation(llm).accepted < speculation(llm).drafted
+
+
+@pytest.mark.gpu
+@stock
+def test_reference_rejects_a_wrong_token_and_a_wrong_logprob(llm):
+    (output,) = generate(llm, ["Hello there"], max_tokens=3)
+    answer = output.outputs[0]
+    answer.logprobs[1][answer.token_ids[1]].logprob -= 1
+    with pytest.raises(AssertionError, match="token 1 .* logprob"):
+        assert_matches_transformers([output], "qwen3")
+    answer.token_ids, answer.logprobs = [99, 99, 99], None
+    with pytest.raises(AssertionError, match="expected"):
+        assert_matches_transformers([output], "qwen3")
+
+
+@forked
+def test_two_tensor_parallel_ranks_replay_graphs():
+    llm = start("qwen3", method=None, tensor_parallel_size=2)
+    assert_matches_transformers(generate(llm, max_tokens=4), "qwen3")
+    graphs = llm.collective_rpc(lambda worker: len(worker.model_runner.cudagraph_manager.graphs))
+    assert len(graphs) == 2 and all(graphs)
+
+
+def test_failure_in_a_child_reaches_pytest():
+    @forked
+    def body():
+        raise KeyError("from the child")
+
+    with pytest.raises(pytest.fail.Exception, match="(?s)in body.*KeyError: 'from the child'"):
+        body()
+
+
+def test_graph_sees_writes_in_place_but_not_a_rebound_buffer(device):
+    buffer, graph = torch.ones(2), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = buffer * 2
+    buffer.fill_(3)
+    buffer = torch.zeros(2)
+    graph.replay()
+    assert doubled.tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("read", [lambda x: int(x[0]), lambda x: x[x > 0], torch.nonzero])
+def test_host_read_during_capture_fails(device, read):
+    with (
+        pytest.raises(RuntimeError, match="read on the host"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        read(torch.ones(2))
+
+
+def run_python(tmp_path, source, **variables):
+    """Run a script with none of the settings that the emulator gave this process."""
+    ours = (emulator.VARIABLE, "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")
+    env = {name: value for name, value in os.environ.items() if name not in ours} | variables
+    (tmp_path / "script.py").write_text(source)
+    return subprocess.check_output([sys.executable, tmp_path / "script.py"], env=env, text=True)
+
+
+INERT = """
+import os, sys
+from vllm_dflash import emulator
+before = dict(os.environ)
+print(emulator.activate(), before == os.environ, "torch" in sys.modules)
+"""
+
+TRITON_FIRST = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def total(x):
+    values = tl.load(x + tl.arange(0, 4))
+    tl.store(x, values.sum(0) + tl.max(values, 0))
+
+from vllm.platforms import current_platform
+x = torch.arange(4)
+total[(1,)](x)
+print(current_platform.get_device_name(), int(x[0]))
+"""
+
+
+def test_inert_without_the_variable(tmp_path):
+    assert run_python(tmp_path, INERT) == "None True False\n"
+
+
+def test_variable_alone_is_enough_even_after_triton_was_imported(tmp_path):
+    output = run_python(tmp_path, TRITON_FIRST, VLLM_DFLASH_EMULATE="1")
+    assert output.endswith("emulated GPU 9\n")

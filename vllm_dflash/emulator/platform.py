@@ -1,0 +1,110 @@
+"""An out-of-tree platform, not vLLM's CPU one: `is_cpu()` would leave the GPU code paths."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_dflash.emulator.device import MEMORY
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class EmulatedPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.float32]  # Triton's interpreter runs on numpy, which has no bfloat16
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled ops need libcuda; `ops.py` stands in for them."""
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        # Merely asking for a GPU marks later forks as bad, and vLLM would then start every
+        # process afresh. With no CUDA context, forking is safe.
+        torch.cuda._is_in_bad_fork = lambda: False
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        if compilation.cudagraph_mode is None:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_dflash.emulator.worker.EmulatedWorker"
+        vllm_config.kernel_config.enable_jit_warmup = False  # nothing is compiled
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        return (selected_backend or AttentionBackendEnum.TRITON_ATTN).get_path()
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """Each rank is a process of its own, on the same CPU."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "emulated GPU"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return MEMORY
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.device | None = None) -> float:
+        return 0
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """Hybrids keep two caches in one layer, which the GPU runner handles."""
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        return (0, 0)
+
+    @classmethod
+    def current_stream(cls) -> Any:
+        return torch.cuda.current_stream()
