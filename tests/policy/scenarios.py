@@ -53,7 +53,7 @@ SCENARIOS = {
     "lagged-shifts": (World(replace(LAGGED, block=False)), shifts(32)),
     "host-bound": (World(TREES, host_ms=7), sweep()),
     "host-bound-drafter": (World(drafter_host_ms=6), sweep(accept=0.3)),
-    "waits-show": (World(drafter_host_ms=6, waits_show=True), sweep(accept=0.3)),
+    "waits-show": (World(UNIFORM, drafter_host_ms=6, waits_show=True), sweep(accept=0.3)),
     "sync": (World(TREES, host_ms=3, overlap=False), sweep()),
     "shared-card": (World(), [Phase(64), Phase(64, 40, slowdown=2), Phase(64, 600)]),
     "collapse": (World(WINDOWED), [Phase(n, context=7000, trained_to=384) for n in (1, 8)]),

@@ -12,8 +12,8 @@ from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Forecast, Limits, Load, Outcome, Plan
 from vllm_dflash.spec_decode.policy.shapes import pad
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
-CHAINS = Limits(7, True, 7, 256, SIZES[:14], (*SIZES, 1280, 1536, 2048))
+SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, 512, 32))
+CHAINS = Limits(7, True, 7, 256, SIZES[:19], (*SIZES, *range(512, 1024, 64), *range(1024, 2049, 128)))
 TREES = replace(CHAINS, reach=15, copy=True, tree_nodes=47, tree_requests=32, tree_tokens=512)
 UNIFORM = replace(CHAINS, token_sizes=())
 BANK = 1024  # drafts are drawn from this many requests' worth

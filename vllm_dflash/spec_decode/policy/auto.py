@@ -180,7 +180,7 @@ class AutoPolicy:
         step = self.outlook.best(way, path, requests, 0, widest, usual.rate, _least(requests))
         assert step is not None
         length = (2 if requests < 8 else 1) + self.limits.lagged
-        lost = length * (step.expected_ms / usual.expected_ms - step.tokens / usual.tokens)
+        lost = length * (step.ms / usual.ms - step.tokens / usual.tokens)
         gap = min(max(lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
         # A probe can come to nothing, as when a prefill leaves no room for its tree.
         start = max(acceptance.seen(way) + gap, self.probe_until + 3 * SOON)

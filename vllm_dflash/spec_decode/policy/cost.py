@@ -107,8 +107,8 @@ class Costs:
         way: Way, path: Path, tokens: int, requests: int, context: int
     ) -> list[float]:
         # What ran before the verify matters when the device waits for the host in between.
-        before = 2 if way.depth else way.copy
-        return [*_place(tokens, requests, context, way.tree), 0.7 * path, 0.04 * before]
+        before = (2 if way.depth else way.copy) * (0.04 if path is Path.RAGGED else 0.4)
+        return [*_place(tokens, requests, context, way.tree), 0.7 * path, before]
 
     def _draft_point(
         self, way: Way, requests: int, context: int, window: int | None

@@ -7,7 +7,8 @@ from statistics import median
 import numpy as np
 
 KEPT = 24
-IDLE = 0.08  # a gap of this share of the device time is not noise
+ENOUGH = 6
+IDLE = 1.04  # wall time this far above device time, in nearly every step, is not noise
 HALF_LIFE = 3000  # steps; host time that is out of sight is slowly hoped away
 
 
@@ -34,7 +35,7 @@ class HostTime:
             for key in times:
                 times[key] *= fade
         for key in self.changed:
-            if len(self.pairs[key]) >= 3:
+            if len(self.pairs[key]) >= ENOUGH:
                 self._fit(key, sorted(self.pairs[key]))
         self.changed.clear()
 
@@ -45,12 +46,12 @@ class HostTime:
 
     def _fit(self, key: Hashable, pairs: list[tuple[float, float]]) -> None:
         # The host shows best beside the shortest steps.
-        short = pairs[: max(3, len(pairs) // 2)]
+        short = pairs[: max(ENOUGH, len(pairs) // 2)]
         device = short[len(short) // 2][0]
         floor = median(wall for _, wall in short)
-        gap = self.gaps[key] = max(0.0, median(wall - ms for ms, wall in pairs))
-        if floor < device * (1 + IDLE):
-            self.floors[key] = min(self.floors.get(key, 0.0), floor)
+        self.gaps[key] = max(0.0, median(wall - ms for ms, wall in pairs))
+        if sum(wall > ms * IDLE for ms, wall in short) < 0.85 * len(short):
+            self.floors[key] = 0.99 * min(self.floors.get(key, 0.0), device)
             return
         self.floors[key] = floor
         # Only steps of different lengths tell the two apart.

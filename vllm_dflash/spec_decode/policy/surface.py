@@ -13,10 +13,10 @@ NOISE = 0.025  # of one sample
 DRIFT = 0.001  # per square root of a step's age
 
 STAIR = 0.15  # the length of a stair
-HOPE = 0.8  # the deviations by which an unmeasured place is hoped to be cheaper
-CELLS = 48
+HOPE = 1.5  # the deviations by which an unmeasured place is hoped to be cheaper
+CELLS = 64
 KEPT = 5  # samples per cell
-FRESH = 300  # steps for which a well-sampled cell is believed, however odd
+FRESH = 150  # steps for which a well-sampled cell is believed, however odd
 
 
 @dataclass(slots=True)
