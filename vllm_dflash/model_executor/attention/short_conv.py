@@ -4,10 +4,13 @@ A request's state is a window of the convolution's latest inputs, one longer for
 Rolling back is reading that window from the last accepted token.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -22,6 +25,16 @@ from vllm.v1.attention.backends.short_conv_attn import (
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, KVCacheSpec
 
 from vllm_dflash.model_executor.attention.recurrent import build_for_any_width
+from vllm_dflash.spec_decode.kernels.short_conv import convolve
+
+
+@dataclass(frozen=True)
+class AncestryMetadata:
+    """One layer's metadata in our forward graphs. See `convolve`."""
+
+    sources: Tensor
+    blocks: Tensor
+    inputs: Tensor
 
 
 class ShortConvBuilder(ShortConvAttentionMetadataBuilder):
@@ -61,6 +74,21 @@ class ShortConvBackend(ShortConvAttentionBackend):
 
 
 class WindowedShortConv(ShortConv):
+    @property
+    def state(self) -> Tensor:
+        """[blocks, entries, dim]"""
+        return self.kv_cache[0].mT if is_conv_state_dim_first() else self.kv_cache[0]
+
+    def forward_cuda(self, hidden_states: Tensor, output: Tensor) -> Any:
+        rows = (get_forward_context().attn_metadata or {}).get(self.prefix)
+        if not isinstance(rows, AncestryMetadata):
+            return super().forward_cuda(hidden_states, output)
+        projected, conv = self.in_proj(hidden_states)[0], self.conv
+        mixed = convolve(
+            projected, conv.weight, conv.bias, self.state, rows.sources, rows.blocks, rows.inputs
+        )
+        output.copy_(self.out_proj(mixed)[0])
+
     def get_attn_backend(self) -> type[AttentionBackend]:
         return ShortConvBackend
 

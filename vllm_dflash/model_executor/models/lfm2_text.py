@@ -14,6 +14,7 @@ from vllm.model_executor.models.lfm2_moe import Lfm2MoeForCausalLM
 from vllm.sequence import IntermediateTensors
 
 from vllm_dflash.model_executor.attention.short_conv import WindowedShortConv
+from vllm_dflash.model_executor.attention.short_conv_state import ShortConvModelState
 from vllm_dflash.settings import settings_of
 
 
@@ -26,6 +27,10 @@ class Lfm2Target:
         if vllm_config is not None and settings_of(vllm_config) is None:
             return cls.stock(vllm_config=vllm_config, prefix=prefix)
         return super().__new__(cls)
+
+    @staticmethod
+    def get_model_state_cls() -> type[ShortConvModelState]:
+        return ShortConvModelState
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int, int]]:

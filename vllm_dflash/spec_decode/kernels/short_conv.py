@@ -51,20 +51,23 @@ def _trace(
     inside = row < tokens
     live = inside & (request < requests)
     state_row = tl.load(state_rows + request, live, 0).to(tl.int64)
+    first = tl.load(query_start + request, live, 0)
 
     newest = tl.load(accepted + state_row, live, 1) + HISTORY - 2
     source = row
     for back in tl.static_range(HISTORY):
-        parent = tl.load(parents + source, live & (source >= 0), -1).to(tl.int32)
+        if parents is None:
+            parent = tl.where(live & (source > first), source - 1, -1)
+        else:
+            parent = tl.load(parents + source, live & (source >= 0), -1).to(tl.int32)
         source = tl.where(source < 0, source + 1, tl.where(parent < 0, -1 - newest, parent))
         tl.store(sources + row * HISTORY + back, source, inside)
 
-    begun = live & (tl.load(positions + tl.load(query_start + request, live, 0), live, 0) > 0)
-    index = state_row * table_stride + tl.load(columns + state_row, begun, 0)
+    column = tl.load(columns + state_row, live, -1)
+    begun = (column >= 0) & (tl.load(positions + first, live, 0) > 0)
     for group in tl.static_range(GROUPS):
-        tl.store(
-            blocks + group * blocks_stride + row, block_at(tables, group, index, begun), inside
-        )
+        block = block_at(tables, group, state_row * table_stride + column, begun)
+        tl.store(blocks + group * blocks_stride + row, block, inside)
 
 
 def trace_ancestry(
@@ -73,14 +76,14 @@ def trace_ancestry(
     state_rows: Tensor,  # [requests]; one with no rows is padding
     query_start: Tensor,  # [requests + 1]
     positions: Tensor,  # [tokens]
-    parents: Tensor,  # [tokens]: a row, or -1 for the first row of a request
+    parents: Tensor | None,  # [tokens]: a row, or -1 for a request's first. None for chains
 ) -> None:
     """Fill `ancestry`, once for all the layers of a step."""
-    _trace[(triton.cdiv(len(parents), ROWS),)](
+    _trace[(triton.cdiv(len(positions), ROWS),)](
         ancestry.sources, ancestry.blocks, states.tables, states.columns, states.accepted,
         state_rows, query_start, positions, parents, states.table_stride, ancestry.blocks.stride(0),
-        len(state_rows), len(parents), GROUPS=len(states.tables), HISTORY=ancestry.sources.shape[1],
-        STEPS=len(state_rows).bit_length(), ROWS=ROWS,
+        len(state_rows), len(positions), GROUPS=len(states.tables),
+        HISTORY=ancestry.sources.shape[1], STEPS=len(state_rows).bit_length(), ROWS=ROWS,
     )  # fmt: skip
 
 

@@ -1,0 +1,61 @@
+"""Keeps the convolutions' state right when vLLM's own step replays our forward graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.utils import AttentionGroup
+
+from vllm_dflash.model_executor.attention.short_conv import ShortConvBackend, WindowedShortConv
+from vllm_dflash.model_executor.attention.short_conv_step import ShortConvRecurrence
+from vllm_dflash.model_executor.sizes import default_token_sizes
+
+
+class ShortConvModelState(MambaHybridModelState):
+    """Those graphs write no state, whereas vLLM's kernels write it as they go."""
+
+    def __init__(self, vllm_config: VllmConfig, model: nn.Module, *args: Any) -> None:
+        super().__init__(vllm_config, model, *args)
+        self.recurrence: ShortConvRecurrence | None = None  # if the engine has a captured step
+        self.replayed = False
+        layers = [module for module in model.modules() if isinstance(module, WindowedShortConv)]
+        sizes = vllm_config.compilation_config.prefill_cudagraph_capture_token_sizes
+        # Each layer's inputs, kept until acceptance. Made here so that vLLM counts the memory.
+        self.inputs = torch.zeros(
+            len(layers),
+            max(sizes or default_token_sizes(vllm_config)),
+            len(layers[0].conv.weight),
+            dtype=layers[0].get_state_dtype()[0],
+            device=self.device,
+        )
+
+    def prepare_attn(
+        self,
+        input_batch: InputBatch,
+        cudagraph_mode: CUDAGraphMode,
+        block_tables: tuple[Tensor, ...],
+        slot_mappings: Tensor,
+        attn_groups: list[list[AttentionGroup]],
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        self.replayed = False
+        if self.recurrence is not None and cudagraph_mode == CUDAGraphMode.FULL:
+            self.replayed = True
+            self.recurrence.before(input_batch.idx_mapping_np, input_batch.num_scheduled_tokens)
+            attn_groups = [
+                [group for group in groups if group.backend is not ShortConvBackend]
+                for groups in attn_groups
+            ]
+        return super().prepare_attn(
+            input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, *args, **kwargs
+        )
+
+    def postprocess_state(self, idx_mapping: Tensor, num_sampled: Any, *args: Any) -> None:
+        if self.recurrence is not None and self.replayed:
+            self.recurrence.commit_chains(num_sampled)
+        else:
+            super().postprocess_state(idx_mapping, num_sampled, *args)
