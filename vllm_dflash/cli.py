@@ -1,0 +1,40 @@
+"""The `vllm-dflash` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+# Each module has `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported.
+COMMANDS = {
+    "demo": ("vllm_dflash.demo", "stream a few answers, and show what speculation did"),
+    "check": ("vllm_dflash.check", "say which drafter a target gets, and whether the two fit"),
+    "bench": ("vllm_dflash.bench.command", "measure the gain on your model, card and prompts"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="vllm-dflash", description="Adaptive speculative decoding for vLLM."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (path, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{name}: {summary}")
+        if name in argv[:1]:
+            module = importlib.import_module(path)
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        return module.run(args)
+    except (ValueError, OSError) as error:
+        print(f"vllm-dflash {args.command}: {one_line(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def one_line(error: Exception) -> str:
+    # vLLM's configs are pydantic's, which wraps the cause in a dump of every argument.
+    causes = [cause["msg"] for cause in error.errors()] if hasattr(error, "errors") else [error]
+    return "; ".join(" ".join(str(c).removeprefix("Value error, ").split()) for c in causes)
