@@ -89,7 +89,7 @@ def _read_ema(name: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, RuntimeError, ValueError) as error:
-        raise ValueError(f"{where} cannot be read: {error}.") from None
+        raise ValueError(f"{where} cannot be read: {error!s:.200}.") from None
     if not isinstance(ema, dict):
         raise ValueError(f"{where} must hold a JSON object, not a {type(ema).__name__}.")
     return ema

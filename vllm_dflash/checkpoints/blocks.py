@@ -73,8 +73,13 @@ def _sample_from_anchor(default: bool, keys: Keys) -> bool:
     nested, root = (section.get("sample_from_anchor") for section in (keys.dflash, keys.root))
     if None not in (nested, root) and nested != root:
         raise ValueError("`sample_from_anchor` differs between `dflash_config` and the root")
-    # Speculators never sampled there before it had the key.
-    return keys.flag("sample_from_anchor", default=default and not keys.speculators)
+    if keys.speculators:  # its DSpark went both ways before it had the key
+        match keys.root.get("speculators_config"):
+            case {"proposal_methods": [{"speculative_tokens": drafts}, *_]}:
+                default = default and drafts == keys.get("block_size")
+            case _:
+                default = False
+    return keys.flag("sample_from_anchor", default=default)
 
 
 def _rank_in(shapes: Shapes | None) -> int:
@@ -153,6 +158,17 @@ def _window(keys: Keys) -> dict[str, Any]:
     return {}
 
 
+def _rotary(keys: Keys) -> dict[str, Any]:
+    """DeepSpec and speculators copy this key from the target, but rotate whole heads."""
+    rope = keys.get("rope_parameters", default={})
+    if not (keys.speculators or keys.architecture == "Qwen3DSparkModel"):
+        return {}
+    whole = {"partial_rotary_factor": 1.0}
+    if "partial_rotary_factor" in rope:
+        return whole | {"rope_parameters": rope | whole}
+    return whole if keys.get("partial_rotary_factor") else {}
+
+
 def _overrides(drafter: Drafter, keys: Keys) -> dict[str, Any]:
     block = {
         "mask_token_id": drafter.mask_token,
@@ -166,6 +182,7 @@ def _overrides(drafter: Drafter, keys: Keys) -> dict[str, Any]:
     return {
         **block,
         **_window(keys),
+        **_rotary(keys),
         "architectures": [architecture.get(drafter.markov_head, RECURRENT_ARCHITECTURE)],
         "dflash_config": {**keys.dflash, **nested, **block},
         "eagle_aux_hidden_state_layer_ids": list(drafter.taps),

@@ -20,7 +20,7 @@ def read_drafter(model: str, revision: str | None = None) -> Drafter:
 
 
 def read_json(model: str, name: str, revision: str | None = None) -> dict[str, Any]:
-    path = _locate(model, name, revision)
+    path = locate(model, name, revision)
     try:
         # As strict as transformers, which reads the same file next.
         content = json.loads(path.read_text(encoding="utf-8"))
@@ -40,7 +40,7 @@ def read_shapes(model: str, revision: str | None = None) -> Shapes | None:
     try:
         files = huggingface_hub.get_safetensors_metadata(model, revision=revision).files_metadata
     except Exception:  # no safetensors, or no hub: its clients raise errors of many kinds
-        return _folder_shapes(_locate(model, "config.json", revision).parent) or None
+        return _folder_shapes(locate(model, "config.json", revision).parent) or None
     return {n: tuple(t.shape) for file in files.values() for n, t in file.tensors.items()}
 
 
@@ -50,13 +50,6 @@ def read_weight_names(model: str, revision: str | None = None) -> list[str]:
         return list(read_json(model, _INDEX, revision)["weight_map"])
     except FileNotFoundError:
         return list(read_shapes(model, revision) or ())
-
-
-def find(model: str, name: str, revision: str | None = None) -> Path | None:
-    try:
-        return _locate(model, name, revision)
-    except FileNotFoundError:
-        return None
 
 
 def download(model: str, revision: str | None = None, cache_dir: str | None = None) -> None:
@@ -75,7 +68,7 @@ def download(model: str, revision: str | None = None, cache_dir: str | None = No
         raise ValueError(f"Cannot download {model!r}: its weights are not in the cache.")
 
 
-def _locate(model: str, name: str, revision: str | None) -> Path:
+def locate(model: str, name: str, revision: str | None) -> Path:
     if Path(model).is_dir():
         if not (Path(model) / name).is_file():
             raise FileNotFoundError(f"the folder has no {name}")

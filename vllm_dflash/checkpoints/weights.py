@@ -53,12 +53,9 @@ def layer(
 
 def checked(drafter: Drafter, shapes: Shapes, needed: Shapes, optional: Shapes) -> Drafter:
     """`drafter` if `shapes` has all that is needed and nothing that would go unused."""
-    head = {
-        "lm_head.weight": (drafter.draft_vocab_size, drafter.hidden_size),
-        "d2t": (drafter.draft_vocab_size,),
-    }
+    head = {"lm_head.weight": (drafter.draft_vocab_size, drafter.hidden_size)}
     if drafter.draft_vocab_size < drafter.vocab_size:
-        needed = {**needed, **head}
+        needed = {**needed, **head, "d2t": (drafter.draft_vocab_size,)}
     embedding = {"embed_tokens.weight": (drafter.vocab_size, drafter.hidden_size)}
     known = {**needed, **optional, **head, **embedding}
 

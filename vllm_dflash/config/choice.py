@@ -7,7 +7,7 @@ from typing import get_args
 
 from transformers import PreTrainedConfig
 from vllm.config.speculative import MTPModelTypes, SpeculativeConfig
-from vllm.transformers_utils.repo_utils import get_subfolder_path
+from vllm.transformers_utils.repo_utils import get_subfolder_path, list_filtered_repo_files
 
 from vllm_dflash.checkpoints import (
     Drafter,
@@ -62,22 +62,25 @@ class Chooser:
         text = self.target_config.get_text_config()
         target = Target(text.hidden_size, text.vocab_size, text.num_hidden_layers)
         if found := mismatches(drafter, target):
+            # Many plain language models carry an MTP layer, and are taken for that layer.
+            hint = ' To draft with a whole model, use "method": "draft_model".'
             raise ValueError(
                 f"The drafter {model!r} was not made for {self.target!r}: {'; '.join(found)}."
+                + hint * (drafter.family == "mtp")
             )
         return drafter
 
     def _in_subfolder(self) -> Choice | None:
-        for name in _SUBFOLDERS:
-            if config := files.find(self.target, f"{name}/config.json", self.target_revision):
-                if self.download:
-                    folder = get_subfolder_path(
-                        self.target, name, self.target_revision, self.cache_dir
-                    )
-                else:
-                    folder = str(config.parent)
-                return Choice(self._fitting(folder), folder, "shipped with the target")
-        return None
+        configs = list_filtered_repo_files(self.target, ["config.json"], self.target_revision)
+        name = next((name for name in _SUBFOLDERS if f"{name}/config.json" in configs), None)
+        if name is None:
+            return None
+        if self.download:
+            folder = get_subfolder_path(self.target, name, self.target_revision, self.cache_dir)
+        else:
+            config = files.locate(self.target, f"{name}/config.json", self.target_revision)
+            folder = str(config.parent)
+        return Choice(self._fitting(folder), folder, "shipped with the target")
 
     def _built_in(self) -> Choice | None:
         keys = Keys(self.target_config.to_dict())

@@ -1,0 +1,264 @@
+"""From `speculative_config` to a finished `VllmConfig`, with no engine started."""
+
+import copy
+import json
+import pickle
+import shutil
+
+import pytest
+
+from tests.config import layouts
+from tests.config.layouts import LAYOUTS
+from tests.support import shared_engine, tiny
+from vllm_dflash.checkpoints import files, pairs
+from vllm_dflash.options import METHOD
+from vllm_dflash.settings import settings_of
+
+OURS = "vllm_dflash.model_executor."
+
+
+def build(target="qwen3", drafter=None, options=None, spec=None, **engine):
+    from vllm import EngineArgs
+
+    layouts.inspect_models_in_process()
+    given = {"method": METHOD, "speculator_options": options} | (spec or {})
+    if drafter:
+        given["model"] = str(tiny.locate(drafter))
+    engine = dict(dtype="float32", max_model_len=256, speculative_config=given) | engine
+    return EngineArgs(str(tiny.locate(target)), **engine).create_engine_config()
+
+
+process = shared_engine(lambda: build)  # configs register classes, so they stay out of pytest's
+
+
+def shape(config):
+    settings = settings_of(config)
+    assert config.num_speculative_tokens == settings.reach
+    return settings.depth, settings.reach, settings.tree, settings.copy
+
+
+def speculator(config):
+    return config.speculative_config.speculator_config.speculator_class
+
+
+def log_of(call):
+    import logging
+
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("vllm").addHandler(handler)
+    try:
+        return call(), "\n".join(lines)
+    finally:
+        logging.getLogger("vllm").removeHandler(handler)
+
+
+@process
+@pytest.mark.parametrize(
+    "target, drafter, options, asked, expected, lookahead",
+    [
+        ("qwen3", "dspark", {}, None, (4, 15, 63, True), 4),
+        ("qwen3", "dflash", {}, None, (3, 15, 63, True), 4),
+        ("qwen3", "eagle3", {}, None, (7, 15, 63, True), 7),
+        ("qwen3", "dspark", {}, 2, (2, 2, 63, True), 2),
+        ("lfm2", "dspark", {}, None, (4, 4, 63, True), 4),
+        ("qwen3", "dflash", {"policy": "fixed"}, None, (3, 3, 0, False), 4),
+        ("qwen3", "dflash", {"policy": "fixed", "tree": 9, "copy": True}, 3, (3, 3, 9, True), 4),
+        (
+            "qwen3",
+            "eagle3",
+            {"policy": "ema", "ema": {"1": {"candidate_steps": [1, 5]}}},
+            None,
+            (5, 5, 0, False),
+            5,
+        ),
+        ("qwen3", None, {"policy": "ema"}, None, (0, 15, 0, True), 0),
+        ("qwen3", None, {"widths": [5]}, 4, (0, 4, 0, True), 0),
+        ("lfm2", None, {}, None, (0, 7, 0, True), 0),
+    ],
+)
+def test_depth_reach_tree_and_copy(build, target, drafter, options, asked, expected, lookahead):
+    config = build(target, drafter, options, {"num_speculative_tokens": asked} if asked else None)
+    assert shape(config) == expected
+    assert config.num_lookahead_tokens == lookahead
+    assert config.speculative_config.speculator_config.prefer_dense_token_history == expected[3]
+    assert speculator(config) == OURS + f"speculator.{'Drafter' if drafter else 'Copy'}Speculator"
+    assert config.parallel_config.worker_cls.startswith(OURS)
+    assert config.scheduler_config.scheduler_cls.startswith(OURS)
+
+
+@process
+def test_settings_reach_other_processes_and_derived_configs(build, tmp_path):
+    from vllm.config import replace
+
+    (tmp_path / "ema.json").write_text('{"alpha": 0.5}')
+    config = build("qwen3", "dspark", {"policy": "ema", "ema": str(tmp_path / "ema.json")})
+    (tmp_path / "ema.json").unlink()
+    for other in (pickle.loads(pickle.dumps(config)), copy.deepcopy(config), replace(config)):
+        assert settings_of(other) == settings_of(config)
+        assert settings_of(other).options.ema == {"alpha": 0.5}
+        assert speculator(other) == speculator(config)
+
+
+@process
+def test_the_compile_key_separates_depths_and_taps(build):
+    drafters = ["dspark", tiny.drafter("dspark", target_layer_ids=[0, 1, 3])]
+    configs = [build("qwen3", drafter) for drafter in drafters]
+    configs.append(build("qwen3", "dspark", spec={"num_speculative_tokens": 2}))
+    keys = [repr(c.speculative_config.speculator_config.hash_factors()) for c in configs]
+    assert len(set(keys)) == 3
+
+
+@process
+def test_other_methods_stay_stock(build):
+    build("qwen3", "dspark")
+    config = build("qwen3", "dspark", spec={"method": "dspark"})
+    assert settings_of(config) is None and config.scheduler_config.scheduler_cls is None
+    assert not config.parallel_config.worker_cls.startswith(OURS)
+    assert speculator(config).startswith("vllm.")
+
+
+@process
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (dict(options={"policy": "best"}), "speculator_options.policy must be"),
+        (dict(options={"widths": [6]}), "widths must lie between 1 and 5"),
+        (dict(options={"policy": "ema", "ema": {"alpha": 2}}), "'alpha' must be"),
+        (dict(drafter=None, options={"copy": False}), "copy must be .* no drafter"),
+        (dict(drafter="llama"), "plain language model.*draft_model"),
+        (dict(spec={"num_speculative_tokens": 32}), "num_speculative_tokens must be from 1 to 31"),
+        (dict(spec={"enable_adaptive_verification": True}), "not take enable_adaptive"),
+        (dict(spec={"num_speculative_tokens_per_batch_size": [(1, 4, 2)]}), "not take num_spec"),
+        (dict(spec={"prefill_context_kv_only": True}), "not take prefill_context_kv_only"),
+        (dict(spec={"prompt_lookup_max": 3}), "not take prompt_lookup_max"),
+        (dict(drafter="dflash", spec={"dspark_draft_topk": 8}), "not apply to a dflash drafter"),
+        (dict(drafter=None, spec={"rejection_sample_method": "block"}), "has no drafter"),
+        (dict(pipeline_parallel_size=2, distributed_executor_backend="mp"), "pipeline parallel"),
+        (dict(worker_cls="my.Worker"), "--worker-cls 'my.Worker'"),
+        (dict(scheduler_cls="my.Scheduler"), "--scheduler-cls 'my.Scheduler'"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_reason(build, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        build(**dict(drafter="dspark") | arguments)
+
+
+@process
+def test_a_drafter_for_another_target_is_refused(build):
+    other = tiny.drafter(hidden_size=32, vocab_size=64, target_layer_ids=[0, 9])
+    with pytest.raises(ValueError, match="hidden size.*vocabulary.*layer ids"):
+        build("qwen3", other)
+
+
+@process
+def test_a_folder_with_no_weights_needs_the_dummy_format(build, tmp_path):
+    drafter = layouts.save(tmp_path, LAYOUTS["dspark"]["liquid"])
+    assert settings_of(build("qwen3", drafter, load_format="dummy")).drafter.confidence_head
+    with pytest.raises(ValueError, match="has no .*safetensors.*--load-format dummy"):
+        build("qwen3", drafter)
+
+
+@process
+@pytest.mark.parametrize(
+    "spec, engine, reason",
+    [
+        ({"rejection_sample_method": "block"}, {}, "rejection_sample_method is 'block'"),
+        ({"attention_backend": "FLEX_ATTENTION"}, {}, "attention_backend is FLEX_ATTENTION"),
+        (
+            {"draft_sample_method": "probabilistic"},
+            {"watermark_config": {"key": 1, "allow_target_only_watermarking": True}},
+            "watermarking",
+        ),
+    ],
+)
+def test_settings_that_only_vllms_speculator_serves(build, spec, engine, reason):
+    config, log = log_of(lambda: build("qwen3", "dspark", {"tree": 7}, spec, **engine))
+    assert settings_of(config).delegated and shape(config) == (4, 4, 0, False)
+    assert speculator(config).endswith("dspark.speculator.DSparkSpeculator")
+    assert reason in log
+
+
+@process
+def test_dflash2_keeps_its_own_speculator(build, tmp_path):
+    config = LAYOUTS["dflash"]["z-lab, nested block"] | dict(architectures=["DFlash2DraftModel"])
+    config = build("qwen3", layouts.save(tmp_path, config), load_format="dummy")
+    assert settings_of(config).delegated and shape(config) == (3, 3, 0, False)
+    assert speculator(config).endswith("DFlash2Speculator")
+
+
+@process
+def test_a_drafter_in_a_subfolder_is_found(build, tmp_path):
+    shutil.copytree(tiny.target(), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(tiny.drafter("dflash"), tmp_path / "dflash")
+    config, log = log_of(lambda: build(tmp_path))
+    assert config.speculative_config.model == str(tmp_path / "dflash")
+    assert "dflash drafter" in log and "shipped with the target" in log
+
+
+@process
+@pytest.mark.parametrize("weight, family", [("mtp.fc.weight", "mtp"), ("lm_head.weight", "ngram")])
+def test_mtp_layers_are_used_if_their_weights_are_there(build, tmp_path, weight, family):
+    import torch
+
+    config = json.loads((tiny.target() / "config.json").read_text())
+    config |= dict(architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1)
+    target = layouts.save(tmp_path, config, {weight: torch.zeros(1)})
+    config = build(target, skip_tokenizer_init=True)
+    assert config.speculative_config.method == family and not settings_of(config).delegated
+    assert shape(config)[:2] == (3 if family == "mtp" else 0, 15)
+
+
+@process
+@pytest.mark.parametrize("available", [True, False])
+def test_a_published_drafter_is_fetched_or_else_text_is_copied(build, available):
+    def download(model, *_):
+        if not available:
+            raise ValueError(f"Cannot download {model!r}.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(pairs.PAIRS, str(tiny.target()), str(tiny.drafter()))
+        patch.setattr(files, "download", download)
+        config, log = log_of(lambda: build(trust_remote_code=True))
+    spec = config.speculative_config
+    assert config.model_config.trust_remote_code and spec.target_model_config is config.model_config
+    if available:
+        assert spec.method == "dspark" and "published drafter" in log
+        assert not spec.draft_model_config.trust_remote_code
+    else:
+        assert settings_of(config).drafter is None
+        assert "Cannot download" in log and "copying" in log
+
+
+@process
+def test_a_speculators_checkpoint_brings_its_target(build, tmp_path):
+    from vllm import EngineArgs
+
+    drafter = layouts.write(tmp_path, "dspark", "speculators")
+    original = EngineArgs.create_model_config
+
+    def from_the_hub(arguments):
+        assert arguments.model == "example/target"
+        arguments.model = arguments.tokenizer = str(tiny.target())
+        return original(arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EngineArgs, "create_model_config", from_the_hub)
+        config = build(drafter)
+    assert config.speculative_config.model == drafter and shape(config) == (4, 15, 63, True)
+
+
+@process
+def test_another_vllm_is_refused_only_for_our_method(build):
+    import vllm
+
+    from vllm_dflash import plugin
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vllm, "__version__", "0.36.1")
+        patch.setattr(vllm.EngineArgs, "create_engine_config", vllm.EngineArgs.create_engine_config)
+        plugin.register()
+        assert build(speculative_config=None).speculative_config is None
+        with pytest.raises(ValueError, match="needs vLLM 0.35, but 0.36.1 is installed"):
+            build()
