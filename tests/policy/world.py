@@ -13,7 +13,9 @@ from vllm_dflash.spec_decode.policy.plan import Forecast, Limits, Load, Outcome,
 from vllm_dflash.spec_decode.policy.shapes import pad
 
 SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, 512, 32))
-CHAINS = Limits(7, True, 7, 256, SIZES[:19], (*SIZES, *range(512, 1024, 64), *range(1024, 2049, 128)))
+CHAINS = Limits(
+    7, True, 7, 256, SIZES[:19], (*SIZES, *range(512, 1024, 64), *range(1024, 2049, 128))
+)
 TREES = replace(CHAINS, reach=15, copy=True, tree_nodes=47, tree_requests=32, tree_tokens=512)
 UNIFORM = replace(CHAINS, token_sizes=())
 BANK = 1024  # drafts are drawn from this many requests' worth
@@ -190,7 +192,7 @@ class World:
             for _ in range(phase.steps):
                 prefill, ids = 0, names
                 if rng.random() < phase.prefills:
-                    prefill, ids = 50 + 23 * int(rng.integers(12)), names[rng.integers(1, 3) :]
+                    prefill, ids = 50 + 37 * int(rng.integers(8)), names[1:]
                 load = Load(ids, len(ids) * phase.context)
                 plan = policy.plan(load)
                 load = replace(load, prefill=prefill)

@@ -66,7 +66,7 @@ class Forecasts:
         _, budget, accepted = self.steps[live].T
         expected = np.interp(budget, self.budgets, self._forecast(self.way, *self.shape)).sum()
         realised = accepted.sum()
-        noise = 0.7 * math.sqrt(realised + 0.3)
+        noise = 0.7 * math.sqrt(realised * (1 + realised / len(accepted)) + 0.3)
         self.scale = min(max(expected, realised - noise), realised + noise) / max(expected, 1e-9)
 
     def _forecast(self, way: Way, most: int, sharers: int) -> np.ndarray:

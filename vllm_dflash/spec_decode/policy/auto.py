@@ -1,12 +1,12 @@
 """The most tokens per measured millisecond.
 
-Every few steps `_decide` picks the way to draft with the best rate on a step without prefill.
-That rate is the price of time, at which `fit` then buys rows for each real step. Prefill is left
-out of the price because it has to be done whatever the plan.
+Every few steps `_decide` picks the way to draft with the best rate. That rate is the price of
+time, at which `fit` then buys rows for each real step.
 """
 
 import logging
 import math
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,13 +19,15 @@ from vllm_dflash.spec_decode.policy.plan import Limits, Load, Mode, Outcome, Pla
 from vllm_dflash.spec_decode.policy.shapes import reserved
 from vllm_dflash.spec_decode.policy.windows import DEAD, Windows
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger(f"vllm.{__name__}")  # under vLLM's handlers
 
-SOON, LATE = 5, 40  # steps between decisions: after a change, and when settled
+SOON, LATE = 5, 64  # steps between decisions: after a change, and when settled
 MOVED = 1.35  # a change of load by this factor is decided on at once
+HOPEFUL = 1.04  # a step expected to take this much longer than hoped is an experiment
 MARGIN = 1.015  # by which another way must win
 PROBE_SHARE = 0.008  # of all time
-PROBE_GAPS = 48, 400  # steps between probes, at least and at most
+PROBE_GAPS = 56, 400  # steps between probes, at least and at most
+SMALL = 8  # below this many requests, one step is too small a sample
 FIRST_PROBE = 8  # steps, enough to outvote the delays of first use
 
 
@@ -38,14 +40,20 @@ class AutoPolicy:
         self.acceptances: dict[int | None, Acceptance] = {}  # by window
         self.now = 0  # steps planned that decode
         self.drafted = Plan()  # by the last finished step
+        self.repeats = 0  # of that plan
         self.path = Path.RAGGED if limits.token_sizes else Path.UNIFORM  # that most steps take
         self.other_paths = 0.0  # the recent share of the others
 
+        self.prefills: deque[int] = deque(maxlen=24)  # of the latest steps on that path
+        self.crowded = False  # most of them have one
+
         self.outlook: Outlook | None = None
         self.usual = Step(PLAIN, 1, 0, 1, 1, 1)  # the decision
+        self.usual_for: tuple[int, int, Path] | None = None  # the very step that it sizes
         self.speedup: float | None = None
         self.due, self.pause = 0, SOON
-        self.probe, self.probe_until = PLAIN, -math.inf
+        self.probe, self.probe_from, self.probe_until = PLAIN, 0, 0
+        self.probed = -math.inf  # when the last one ran
         self.probing = False  # in the step being planned
         self.fitted: dict[tuple[object, ...], Plan] = {}
 
@@ -72,9 +80,9 @@ class AutoPolicy:
         ):
             self._decide(requests, load.context)
         way = self.usual.way
-        self.probing = self.now < self.probe_until or bool(self.windows.trial and not way.depth)
-        if self.probing:
-            way = self.probe
+        self.probing = self.probe_from <= self.now < self.probe_until
+        if self.probing or (self.windows.trial and not way.depth):
+            way, self.probing, self.probed = self.probe, True, self.now
         width = self.menu.widest(way, requests)
         return Plan(way.depth, width, requests * width, way.tree, way.copy, self.windows.next())
 
@@ -82,8 +90,11 @@ class AutoPolicy:
         requests, path = len(load.requests), Path.of(self.limits, load)
         if requests:
             self.other_paths += 0.1 * ((path is not self.path) - self.other_paths)
-            if self.other_paths > 0.7 and path is not self.path:
+            if path is self.path:
+                self.prefills.append(load.prefill)
+            elif self.other_paths > 0.7:
                 self.path, self.other_paths, self.due = path, 0.0, 0
+                self.prefills.clear()
         key = plan, requests, load.prefill, path, self.probing
         if (fitted := self.fitted.get(key)) is None:
             step = self._size(plan, requests, load.prefill, path) if requests else None
@@ -95,12 +106,17 @@ class AutoPolicy:
 
     def observe(self, outcome: Outcome) -> None:
         plan, load = outcome.plan, outcome.load
+        repeat = plan == self.drafted
         drafted, self.drafted = self.drafted if self.limits.lagged else plan, plan
         if not load.requests:
             return
-        self.costs.observe(outcome, self.now)
-        sharers = len(load.requests) if Path.of(self.limits, load) is Path.RAGGED else 1
-        self._acceptance(drafted.window).observe(outcome, sharers, self.now)
+        # A long run of like steps has little more to teach, and host time counts.
+        self.repeats = self.repeats + 1 if repeat and not load.prefill else 0
+        if self.repeats < 12 or self.repeats % 4 == 0:
+            self.costs.observe(outcome, self.now)
+        if self.repeats < 12 or self.repeats % 2 == 0:
+            sharers = len(load.requests) if Path.of(self.limits, load) is Path.RAGGED else 1
+            self._acceptance(drafted.window).observe(outcome, sharers, self.now)
         if self.windows.trial and drafted.depth:
             forced = not self.usual.way.depth
             if self.windows.observe(outcome, drafted.window, forced, self.now):
@@ -127,26 +143,33 @@ class AutoPolicy:
             requests,
             context,
             self.windows.best,
-            before.rows,
         )
         ways = menu.ways(requests, path is Path.RAGGED)
-        offers = (outlook.best(way, path, requests, 0, menu.widest(way, requests)) for way in ways)
+        # A rare prefill is a cost per request, but once most steps have one it shapes the step.
+        self.crowded = self.prefills.count(0) < (0.5 if self.crowded else 0.25) * len(self.prefills)
+        prefills = list(self.prefills) if self.crowded else [0]
+        offers = (outlook.fastest(way, path, prefills, before) for way in ways)
         steps = {step.way: step for step in offers if step}
-        plain = steps.get(PLAIN) or outlook.best(PLAIN, path, requests, 0, 1)
+        plain = steps.get(PLAIN) or outlook.fastest(PLAIN, path, prefills, before)
         assert plain is not None
+        # Probes of a small batch would miss most text worth copying, so lean toward copying.
+        favoured = [before.way, Way(copy=True)] if requests < SMALL else [before.way]
         self.usual = usual = max(
             steps.values(),
-            key=lambda step: step.rate * (MARGIN if step.way == before.way else 1),
+            key=lambda step: step.rate * (MARGIN if step.way in favoured else 1),
             default=plain,
         )
+        self.usual_for = None if self.crowded else (requests, 0, path)
         if self.costs.verifies.cells:
             self.speedup = usual.tokens * plain.expected_ms / usual.expected_ms
 
         # Come back soon to a step that was chosen in hope, or has only just begun.
-        settled = usual.way == before.way and usual.expected_ms < 1.02 * usual.ms
-        self.pause = min(2 * self.pause, LATE) if settled else SOON
+        hopeful = usual.expected_ms > HOPEFUL * usual.ms and usual[:3] != before[:3]
+        self.pause = SOON if hopeful else min(3 * self.pause, LATE)
+        if usual.way != before.way:
+            self.pause = min(self.pause, 3 * SOON)
         self.due = now + self.pause
-        if now >= self.probe_until:
+        if now >= self.probe_until or now < self.probe_from:
             self._schedule_probe([way for way in steps if way != PLAIN], path, requests)
         logger.debug("step %d, %d requests: %s of %s", now, requests, usual, steps)
 
@@ -163,6 +186,7 @@ class AutoPolicy:
 
     def _schedule_probe(self, ways: list[Way], path: Path, requests: int) -> None:
         """Only a richer way shows what the usual one is missing, so run it now and then."""
+        self.probe_from = self.probe_until = 0
         if not ways:
             self.probe = PLAIN
             return
@@ -177,17 +201,17 @@ class AutoPolicy:
         if usual.way.covers(way):
             return
         widest = self.menu.widest(way, requests)
-        step = self.outlook.best(way, path, requests, 0, widest, usual.rate, _least(requests))
+        step = self.outlook.best_buy(way, path, requests, 0, widest, usual.rate, _least(requests))
         assert step is not None
-        length = (2 if requests < 8 else 1) + self.limits.lagged
+        length = (2 if requests < SMALL else 1) + self.limits.lagged
         lost = length * (step.ms / usual.ms - step.tokens / usual.tokens)
         gap = min(max(lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
         # A probe can come to nothing, as when a prefill leaves no room for its tree.
-        start = max(acceptance.seen(way) + gap, self.probe_until + 3 * SOON)
-        if start <= self.now:
-            self.probe_until = self.now + length
-            start = self.probe_until + 2  # when its outcomes are in
-        self.due = min(self.due, math.ceil(start))
+        start = max(acceptance.seen(way) + gap, self.probed + 3 * SOON, self.now)
+        if start <= self.due:
+            self.probe_from = int(start)
+            self.probe_until = self.probe_from + length
+            self.due = self.probe_until + 2  # when its outcomes are in
 
     def _size(self, plan: Plan, requests: int, prefill: int, path: Path) -> Step | None:
         """The most profitable step among those that the plan has reserved room for."""
@@ -195,7 +219,7 @@ class AutoPolicy:
         if outlook is None or planned == PLAIN:
             return None
         ways = self.menu.ways(requests, path is Path.RAGGED)
-        as_decided = (requests, prefill, path) == (outlook.requests, 0, self.path)
+        as_decided = (requests, prefill, path) == self.usual_for
         if as_decided and planned == usual.way and not self.probing and usual.width <= plan.width:
             return usual
 
@@ -208,7 +232,7 @@ class AutoPolicy:
                 continue
             room = plan.width if way.tree else reserved(plan, self.limits) + 1
             widest = min(room, self.menu.widest(way, requests))
-            if step := outlook.best(way, path, requests, prefill, widest, usual.rate, least):
+            if step := outlook.best_buy(way, path, requests, prefill, widest, usual.rate, least):
                 tokens = step.tokens * (MARGIN if way == planned else 1)
                 if (profit := tokens - usual.rate * step.ms) > most:
                     best, most = step, profit

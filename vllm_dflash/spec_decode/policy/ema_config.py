@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger(f"vllm.{__name__}")  # under vLLM's handlers
 
 NARROW = 4
 LO, HI, ALPHA = 1.8, 2.6, 0.3  # for the default narrow width

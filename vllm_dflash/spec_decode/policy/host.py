@@ -1,5 +1,6 @@
 """The host's share of a step, from the gap between wall time and device time."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from statistics import median
@@ -8,7 +9,7 @@ import numpy as np
 
 KEPT = 24
 ENOUGH = 6
-IDLE = 1.04  # wall time this far above device time, in nearly every step, is not noise
+IDLE = 1.02  # wall time over device time, when the device never waits
 HALF_LIFE = 3000  # steps; host time that is out of sight is slowly hoped away
 
 
@@ -26,8 +27,9 @@ class HostTime:
         self.now = 0
 
     def add(self, key: Hashable, device_ms: float, wall_ms: float) -> None:
-        self.pairs[key].append((device_ms, wall_ms))
-        self.changed.add(key)
+        if device_ms > 0 and wall_ms > 0:
+            self.pairs[key].append((device_ms, wall_ms))
+            self.changed.add(key)
 
     def refit(self, now: int) -> None:
         fade, self.now = 0.5 ** ((now - self.now) / HALF_LIFE), now
@@ -50,7 +52,10 @@ class HostTime:
         device = short[len(short) // 2][0]
         floor = median(wall for _, wall in short)
         self.gaps[key] = max(0.0, median(wall - ms for ms, wall in pairs))
-        if sum(wall > ms * IDLE for ms, wall in short) < 0.85 * len(short):
+        ratios = [min(wall / ms, 1.5) for ms, wall in short]
+        mean = sum(ratios) / len(ratios)
+        error = math.hypot(*(ratio - mean for ratio in ratios)) / (len(ratios) - 1)
+        if mean - 2.5 * error < IDLE:  # the device did not clearly wait
             self.floors[key] = 0.99 * min(self.floors.get(key, 0.0), device)
             return
         self.floors[key] = floor

@@ -36,6 +36,7 @@ def _ladder(top: int) -> set[int]:
 class Menu:
     def __init__(self, limits: Limits, widths: Sequence[int] | None, tree_given: bool) -> None:
         self.limits = limits
+        self.known_ways: dict[tuple[int, bool], list[Way]] = {}
         full, depth = chain_width(limits), limits.depth
         self.given = sorted({min(width, full) for width in widths or ()})
         self.tree_widths = [] if tree_given else self.given  # empty: any mean width
@@ -73,13 +74,17 @@ class Menu:
 
     def ways(self, requests: int, ragged: bool) -> list[Way]:
         """From the cheapest to the richest, which covers the others."""
+        if ways := self.known_ways.get((requests, ragged)):
+            return ways
         limits = self.limits
         trees = ragged and requests <= min(limits.tree_requests, limits.tree_tokens // 3)
         ways = [PLAIN] if 1 in (self.given or [1]) else []
         if limits.copy and self.speculates:
             ways.append(Way(copy=True))
         modes = self.modes(pad(limits.request_sizes, requests))
-        return ways + [Way(depth, tree, limits.copy) for depth, tree in modes if trees or not tree]
+        ways += [Way(depth, tree, limits.copy) for depth, tree in modes if trees or not tree]
+        self.known_ways[requests, ragged] = ways
+        return ways
 
     def widest(self, way: Way, requests: int) -> int:
         """The most rows that one request may take."""

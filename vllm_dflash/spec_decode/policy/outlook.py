@@ -1,7 +1,7 @@
 """Gains and costs at one load, frozen so that each step can be sized in a few microseconds."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,49 +36,70 @@ class Outlook:
         requests: int,
         context: int,
         window: int | None,
-        usual_rows: int,
     ) -> None:
-        self.menu, self.costs, self.budgets, self.curve = menu, costs, budgets, curve
+        self.menu, self.costs, self.curve = menu, costs, curve
+        self.mean_widths = 1 + budgets
         self.requests, self.context, self.window = requests, context, window
-        self.usual_rows = usual_rows
-        self.sizes = np.array(menu.limits.token_sizes)
         self.draft_ms: dict[Way, np.ndarray] = {}
         self.verify_ms: dict[tuple[object, ...], tuple[np.ndarray, np.ndarray]] = {}
         self.tables: dict[tuple[Way, Path], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
-    def best(
+    def fastest(self, way: Way, path: Path, prefills: Sequence[int], before: Step) -> Step | None:
+        """The step with the best rate, over these prefills, that is drafted this way.
+
+        What a prefill would cost anyway is left out of its time: no plan can save that.
+        """
+        requests, prefill = self.requests, sum(prefills) // len(prefills)
+        widest = self.menu.widest(way, requests)
+        if not (rows := self._rows(way, path, requests, prefill, widest)):
+            return None
+        counts = np.array(rows)
+        if prefill:
+            grid, ms, _ = self._table(way, path)
+            totals = counts[:, None] + prefills
+            ms = np.array([np.interp(totals, grid, times).mean(1) for times in ms])
+            grid, verify = self._verify(before.way, path)
+            low, high = np.interp((requests + prefill) * np.array([1, 3]), grid, verify[0])
+            ms = np.maximum(ms - prefill * (high - low) / (2 * (requests + prefill)), ms / 4)
+        else:
+            ms = self._ms(way, path, counts)
+        tokens = self._tokens(way, path, counts / requests)
+        index = (tokens / ms[1] * np.where(counts == before.rows, STICKY, 1)).argmax()
+        width = widest if path is Path.RAGGED else rows[index] // requests
+        return Step(way, width, rows[index], float(tokens[index]), *ms[::-1, index].tolist())
+
+    def best_buy(
         self,
         way: Way,
         path: Path,
         requests: int,
         prefill: int,
         widest: int,
-        price: float | None = None,
-        least: int = 0,
+        price: float,
+        least: int,
     ) -> Step | None:
-        """The best step drafted this way, with `least` drafts if it can; None if none is allowed.
+        """The most profitable step when a millisecond is worth `price` tokens per request.
 
-        Best is the most tokens per millisecond or, given the `price` of a millisecond in tokens
-        per request, the most profit.
+        It verifies `least` drafts if it can.
         """
-        rows = self._rows(way, path, requests, prefill, widest)
-        if not rows:
+        if not (rows := self._rows(way, path, requests, prefill, widest)):
             return None
         rows = rows[min(bisect_left(rows, requests + least), len(rows) - 1) :]
         counts = np.array(rows)
-        grid, ms, curve = self.tables.get((way, path)) or self._tabulate(way, path)
-        if path is Path.RAGGED:
-            ms = ms[:, grid.searchsorted(counts + prefill)]
-        else:
-            ms = np.array([np.interp(counts + prefill, grid, times) for times in ms])
-        tokens = 1 + np.interp(counts / requests - 1, self.budgets, curve)
-        score = tokens / ms[1] if price is None else tokens - price * ms[1]
-        if price is None and self.usual_rows in rows:
-            score[rows.index(self.usual_rows)] *= STICKY
-        index = score.argmax()
+        ms = self._ms(way, path, counts + prefill)
+        tokens = self._tokens(way, path, counts / requests)
+        index = (tokens - price * ms[1]).argmax()
         width = widest if path is Path.RAGGED else rows[index] // requests
-        expected, hoped = ms[:, index].tolist()
-        return Step(way, width, rows[index], float(tokens[index]), hoped, expected)
+        return Step(way, width, rows[index], float(tokens[index]), *ms[::-1, index].tolist())
+
+    def _ms(self, way: Way, path: Path, totals: np.ndarray) -> np.ndarray:
+        grid, ms, _ = self._table(way, path)
+        if path is Path.RAGGED:
+            return ms.take(grid.searchsorted(totals), axis=1)
+        return np.array([np.interp(totals, grid, times) for times in ms])
+
+    def _tokens(self, way: Way, path: Path, widths: np.ndarray) -> np.ndarray:
+        return np.interp(widths, self.mean_widths, self._table(way, path)[2])
 
     def _rows(self, way: Way, path: Path, requests: int, prefill: int, widest: int) -> list[int]:
         """The row counts worth a look, in rising order."""
@@ -98,16 +119,25 @@ class Outlook:
         filled = sizes[bisect_right(sizes, requests + prefill) : bisect_left(sizes, most)]
         return [size - prefill for size in (*filled, most) if size - prefill > requests]
 
-    def _tabulate(self, way: Way, path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Token counts, the step's time at each, and the acceptance curve."""
-        costs, requests, ragged = self.costs, self.requests, path is Path.RAGGED
-        kind = path, way.tree, way.depth > 0, way.copy
+    def _verify(self, way: Way, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        """Token counts, and the verify's time at each."""
+        kind, requests = (path, way.tree, way.depth > 0, way.copy), self.requests
         if kind not in self.verify_ms:
-            grid = self.sizes
-            if not ragged:
-                grid = np.array(sorted({*(requests * w for w in self.menu.widths), *GRID}))
-            self.verify_ms[kind] = grid, costs.verify_ms(way, path, grid, requests, self.context)
-        grid, ms = self.verify_ms[kind]
+            sizes = self.menu.limits.token_sizes
+            uniform = sorted({*(requests * width for width in self.menu.widths), *GRID})
+            grid = np.array(sizes if path is Path.RAGGED else uniform)
+            self.verify_ms[kind] = (
+                grid,
+                self.costs.verify_ms(way, path, grid, requests, self.context),
+            )
+        return self.verify_ms[kind]
+
+    def _table(self, way: Way, path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Token counts, the step's time at each, and tokens per request at `mean_widths`."""
+        if table := self.tables.get((way, path)):
+            return table
+        costs, requests, ragged = self.costs, self.requests, path is Path.RAGGED
+        grid, ms = self._verify(way, path)
         if way.depth:
             if way not in self.draft_ms:
                 ways = [way, *(other for other in self.menu.ways(requests, ragged) if other.depth)]
@@ -116,5 +146,5 @@ class Outlook:
             ms = ms + self.draft_ms[way]
         ms = costs.host.step_ms(costs.host_key(way, path, requests), ms)
         curve = self.curve(way, self.menu.widest(way, requests) - 1, requests if ragged else 1)
-        self.tables[way, path] = grid, ms, curve
-        return grid, ms, curve
+        table = self.tables[way, path] = grid, ms, 1 + curve
+        return table

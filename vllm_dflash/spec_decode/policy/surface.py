@@ -9,7 +9,8 @@ import numpy as np
 LEVEL = 3.0  # shared by all places
 SMOOTH = 0.35  # varying over a distance of 1
 ROUGH = 0.04  # the stairs along the first coordinate
-NOISE = 0.025  # of one sample
+NOISE = 0.02  # of one sample
+LONE = 0.06  # of a sample with no other to outvote it
 DRIFT = 0.001  # per square root of a step's age
 
 STAIR = 0.15  # the length of a stair
@@ -67,7 +68,8 @@ class Surface:
         )
         count, age, values, self.places = table[:, 0], table[:, 1], table[:, 2], table[:, 3:]
         covariance = _covariance(self.places, self.places)
-        inverse = np.linalg.inv(covariance + np.diag(NOISE**2 / count + DRIFT**2 * age))
+        noise = np.where(count > 1, NOISE**2 / count, LONE**2) + DRIFT**2 * age
+        inverse = np.linalg.inv(covariance + np.diag(noise))
         # A doubtful cell far above what the others predict for it was a pause, not a cost.
         doubtful = (count < 3) | (age > FRESH)
         while doubtful.any():

@@ -2,31 +2,30 @@
 
 from vllm_dflash.spec_decode.policy.plan import Outcome
 
-ENOUGH = 300  # verifies of one request's drafts
-NEAR_ZERO = 0.05  # the share of those that accept anything
+STEPS, TRIES = 32, 128  # a verdict takes this many steps, and verifies of one request's drafts
+NEAR_ZERO = 0.05  # the share of those verifies that accept anything
+MUCH_COPYING = 0.15  # steps with a larger share of copied hits say too little about the drafter
 
 
 class AcceptanceWatch:
     def __init__(self) -> None:
-        self.tries = 0
-        self.hits = 0
+        self.steps, self.tries, self.hits = 0, 0.0, 0.0
         self.fired = False
 
     def observe(self, outcome: Outcome) -> bool:
         """True once, after the first long stretch in which next to nothing was accepted."""
-        if self.fired or not outcome.plan.depth:
+        if self.fired or not outcome.plan.depth or not any(outcome.verified):
             return False
-        counts = list(zip(outcome.accepted, outcome.verified, strict=True))
-        if outcome.plan.copy:
-            # Copied text must not vouch for the drafter: leave out the requests that had some on
-            # offer, and those that the forecast does not cover.
-            if (forecast := outcome.forecast) is None:
+        copied = 0.0  # hits that copied text accounts for
+        if outcome.plan.copy and (forecast := outcome.forecast) and forecast.chance.size:
+            share = float((forecast.chance * (forecast.depth == 0)).max(axis=1).mean())
+            if share > MUCH_COPYING:
                 return False
-            copied = ((forecast.depth == 0) & (forecast.chance > NEAR_ZERO)).any(axis=1)
-            counts = [pair for pair, skip in zip(counts, copied.tolist(), strict=False) if not skip]
-        self.tries += sum(verified > 0 for _, verified in counts)
-        self.hits += sum(accepted > 0 for accepted, _ in counts)
-        if self.tries >= ENOUGH:
+            copied = share * len(outcome.verified)
+        self.steps += 1
+        self.tries += sum(map(bool, outcome.verified)) - copied
+        self.hits += sum(map(bool, outcome.accepted)) - copied
+        if self.steps >= STEPS and self.tries >= TRIES:
             self.fired = self.hits < NEAR_ZERO * self.tries
-            self.tries = self.hits = 0
+            self.steps, self.tries, self.hits = 0, 0.0, 0.0
         return self.fired
