@@ -1,0 +1,239 @@
+"""Paged attention for `Rows`: prompts, trees and two-way blocks in one launch.
+
+A tile is up to BLOCK_M (token, query head) pairs of one request and one K/V head. When there are
+too few tiles to fill the card, their keys are split, and the last part to finish merges them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.triton_utils import tl, triton
+
+from vllm_dflash.spec_decode.buffers import PageTable, Rows
+from vllm_dflash.spec_decode.kernels.paging import slot_of
+
+MAX_SPLITS = 16
+LOG2_E = tl.constexpr(1.4426950408889634)
+FAR = tl.constexpr(1 << 30)
+
+
+class Tuning(NamedTuple):
+    block_m: int
+    block_n: int
+    split_keys: int  # fewer keys are not worth a program of their own
+    warps: int = 4
+    stages: int = 2
+
+
+def tuning_for(pairs: int, head_size: int, itemsize: int) -> Tuning:
+    """`pairs` is the usual number of (token, query head) pairs per request and K/V head."""
+    block_m = min(max(triton.next_power_of_2(pairs), 16), 64)
+    return Tuning(block_m, min(max(16384 // (head_size * itemsize), 32), 128), 512)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The work of one pass, for all its layers of one shape."""
+
+    entries: Tensor  # [n, 4]: first pair, end of the request's pairs, state row, split | splits
+    arrivals: Tensor  # [n * K/V heads], zero between launches
+    splittable: int  # only entries below this are ever split
+    tuning: Tuning
+
+
+class Layer(NamedTuple):
+    """What a layer's scores depend on, beside its queries and keys."""
+
+    scale: float
+    window: int = 0  # 0 for none
+    softcap: float = 0.0
+    causal: bool = False  # a row sees nothing past its own place
+    sinks: Tensor | None = None
+    descales: tuple[Tensor | None, ...] = (None, None, None)  # of FP8 queries, keys and values
+
+
+@triton.jit(do_not_specialize=["bound", "size", "splittable"])
+def _plan(
+    entries, query_start, state_rows, requests, bound, size, splittable,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    request = tl.arange(0, REQUESTS)
+    real = request < tl.minimum(tl.load(requests), bound)
+    pairs = tl.load(query_start + request + 1, real, 0) - tl.load(query_start + request, real, 0)
+    tiles = tl.cdiv(pairs * GROUP, BLOCK_M)
+    total = tl.sum(tiles)
+    splits = tl.minimum(tl.maximum(splittable // tl.maximum(total, 1), 1), MAX_SPLITS)
+    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tile = entry // splits
+    before = tl.cumsum(tiles, 0)[None, :] <= tile[:, None]
+    owner = tl.sum(before.to(tl.int32), axis=1)
+    used = tile < total
+    first = tl.load(query_start + owner, used, 0) * GROUP
+    first += (tile - tl.sum(tl.where(before, tiles[None, :], 0), axis=1)) * BLOCK_M
+    at, inside = entries + entry * 4, entry < size
+    tl.store(at, first, mask=inside)
+    tl.store(at + 1, tl.load(query_start + owner + 1, used, 0) * GROUP, mask=inside)
+    tl.store(at + 2, tl.load(state_rows + owner, used, 0), mask=inside)
+    tl.store(at + 3, entry % splits * 256 + splits, mask=inside)
+
+
+@triton.jit
+def _attend(
+    out, out_stride, query, query_stride, query_head_stride,
+    cache, page_stride, head_stride, token_stride, table, table_stride,
+    entries, arrivals, partials, positions, places, bases, masks, shared_window,
+    scale, sinks, q_descale, k_descale, v_descale,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT_KEYS: tl.constexpr,
+):  # fmt: skip
+    entry, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    first, last = tl.load(entries + entry * 4), tl.load(entries + entry * 4 + 1)
+    state, parts = tl.load(entries + entry * 4 + 2), tl.load(entries + entry * 4 + 3)
+    if first >= last:
+        return
+    lane, dim = tl.arange(0, BLOCK_M), tl.arange(0, PADDED)
+    live, wide = first + lane < last, dim[None, :] < SIZE
+    row, q_head = (first + lane) // GROUP, head * GROUP + (first + lane) % GROUP
+    q_at = row[:, None].to(tl.int64) * query_stride + q_head[:, None] * query_head_stride
+    q = tl.load(query + q_at + dim[None, :], live[:, None] & wide, 0.0).to(out.dtype.element_ty)
+    place, base = tl.load(places + row, live, -1), tl.load(bases + row, live, 0)
+    mask = tl.load(masks + row, live, 0)
+    if CAUSAL:
+        base = tl.minimum(base, place + 1)
+    window = WINDOW if WINDOW > 0 else FAR
+    if shared_window is not None:
+        window = tl.minimum(window, tl.load(shared_window))
+    oldest = tl.maximum(tl.load(positions + row, live, 0).to(tl.int32) - window + 1, 0)
+    newest = tl.maximum(base, place + 1)
+
+    high = tl.max(newest)
+    low = tl.minimum(tl.min(tl.where(newest > 0, oldest, FAR)), high)
+    split = parts // 256
+    splits = tl.minimum(parts % 256, tl.maximum((high - low) // SPLIT_KEYS, 1))
+    if split >= splits:
+        return
+    begin = low // BLOCK_N * BLOCK_N
+    span = tl.cdiv(tl.cdiv(high - begin, splits), BLOCK_N) * BLOCK_N
+    begin += split * span
+    # Between these every row sees every key, so most blocks need no mask.
+    clear_from = tl.max(tl.where(newest > 0, oldest, 0))
+    clear_to = tl.min(tl.where(newest > 0, base, FAR))
+
+    if q_descale is not None:
+        scale *= tl.load(q_descale)
+    if k_descale is not None:
+        scale *= tl.load(k_descale)
+    blocks = table + state.to(tl.int64) * table_stride
+    cache += head.to(tl.int64) * head_stride
+    top = tl.full((BLOCK_M,), -1e30, tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
+    for at in range(begin, tl.minimum(begin + span, high), BLOCK_N):
+        key = at + tl.arange(0, BLOCK_N)
+        held = (key >= low) & (key < high)
+        slot = slot_of(blocks, key, held, BLOCK_SIZE, BLOCK_STRIDE)
+        kv = cache + (slot // PAGE * page_stride + slot % PAGE * token_stride)[:, None]
+        k = tl.load(kv + dim[None, :], held[:, None] & wide, 0.0).to(q.dtype)
+        v = tl.load(kv + SIZE + dim[None, :], held[:, None] & wide, 0.0).to(q.dtype)
+        score = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if SOFTCAP > 0:
+            score = SOFTCAP * (2 * tl.sigmoid(2 * score / SOFTCAP) - 1)
+        score *= LOG2_E
+        if (at < clear_from) | (at + BLOCK_N > clear_to):
+            ahead = key[None, :] - base[:, None]
+            kin = (ahead < 64) & ((mask[:, None] >> (ahead & 63).to(tl.int64)) & 1 != 0)
+            seen = ((ahead < 0) | kin) & (key[None, :] >= oldest[:, None]) & held[None, :]
+            score = tl.where(seen, score, float("-inf"))
+        higher = tl.maximum(top, tl.max(score, axis=1))
+        weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(top - higher)
+        total = total * fade + tl.sum(weight, axis=1)
+        mixed = tl.dot(weight.to(q.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        top = higher
+
+    if splits > 1:
+        PART: tl.constexpr = BLOCK_M * (PADDED + 2)
+        cells, tail = lane[:, None] * PADDED + dim[None, :], BLOCK_M * PADDED + lane
+        leader = (entry - split) * HEADS + head
+        mine = partials + tl.program_id(0) * PART
+        tl.store(mine + cells, mixed)
+        tl.store(mine + tail, top)
+        tl.store(mine + tail + BLOCK_M, total)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + leader, 1, sem="acq_rel") != splits - 1:
+            return
+        tl.store(arrivals + leader, 0)
+        top = tl.full((BLOCK_M,), -1e30, tl.float32)
+        total = tl.zeros((BLOCK_M,), tl.float32)
+        mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
+        for other in range(splits):  # in a fixed order, so that the sum repeats exactly
+            theirs = partials + (leader + other * HEADS) * PART
+            their_top = tl.load(theirs + tail, cache_modifier=".cg")
+            higher = tl.maximum(top, their_top)
+            gain, fade = tl.exp2(their_top - higher), tl.exp2(top - higher)
+            total = total * fade + gain * tl.load(theirs + tail + BLOCK_M, cache_modifier=".cg")
+            mixed *= fade[:, None]
+            mixed += gain[:, None] * tl.load(theirs + cells, cache_modifier=".cg")
+            top = higher
+
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + q_head, live, 0.0).to(tl.float32) * LOG2_E - top)
+    if v_descale is not None:
+        mixed *= tl.load(v_descale)
+    mixed /= tl.where(total > 0, total, 1.0)[:, None]
+    at_out = row[:, None].to(tl.int64) * out_stride + q_head[:, None] * SIZE + dim[None, :]
+    tl.store(out + at_out, mixed, mask=live[:, None] & wide)
+
+
+class Pass(NamedTuple):
+    """One forward pass's rows. `requests` and `tokens` are bounds; the device knows the rest."""
+
+    rows: Rows
+    query_start: Tensor
+    state_rows: Tensor
+    count: Tensor  # of requests
+    requests: int
+    tokens: int
+    window: Tensor | None = None  # applies to every layer
+
+
+def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning, programs: int) -> Tiles:
+    """`programs` is how many fill the card."""
+    splittable = max(programs // heads, 1)
+    size = max(work.tokens * group // tuning.block_m + work.requests, splittable)
+    entries = work.count.new_empty(size, 4)
+    _plan[(triton.cdiv(size, 16),)](
+        entries, work.query_start, work.state_rows, work.count, work.requests, size, splittable,
+        group, tuning.block_m, MAX_SPLITS, triton.next_power_of_2(len(work.state_rows)), 16,
+    )  # fmt: skip
+    return Tiles(entries, entries.new_zeros(splittable * heads), splittable, tuning)
+
+
+def attend(
+    out: Tensor,
+    query: Tensor,
+    cache: Tensor,
+    table: PageTable,
+    work: Pass,
+    tiles: Tiles,
+    layer: Layer,
+) -> None:
+    """`out` and `query` are [tokens, heads, size], `cache` [pages, K/V heads, page, 2 * size]."""
+    _, heads, page, _ = cache.shape
+    size, tuning, rows = query.shape[2], tiles.tuning, work.rows
+    padded = max(triton.next_power_of_2(size), 16)
+    partials = out.new_empty(
+        tiles.splittable * heads, tuning.block_m, padded + 2, dtype=torch.float32
+    )
+    _attend[(len(tiles.entries) * heads,)](
+        out, out.stride(0), query, *query.stride()[:2], cache, *cache.stride()[:3],
+        table.blocks, table.blocks.stride(0), tiles.entries, tiles.arrivals, partials,
+        rows.positions, rows.place, rows.base, rows.mask, work.window,
+        layer.scale, layer.sinks, *layer.descales, layer.window, layer.softcap, layer.causal,
+        heads, query.shape[1] // heads, size, padded, page, table.block_size, table.block_stride,
+        *tuning[:3], num_warps=tuning.warps, num_stages=tuning.stages,
+    )  # fmt: skip

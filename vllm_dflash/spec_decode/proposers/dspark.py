@@ -1,0 +1,63 @@
+"""DSpark: DFlash's block, walked left to right by a Markov head that knows the token before."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_dflash.spec_decode.buffers import Pool
+from vllm_dflash.spec_decode.kernels.candidates import Candidates
+from vllm_dflash.spec_decode.kernels.expand import Markov
+from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
+
+
+class DSparkProposer(DFlashProposer):
+    @cached_property
+    def unembeds(self) -> Tensor:
+        head = self.model.model.markov_head
+        embeds, weight = head.markov_w1.weight, getattr(head.markov_w2, "weight", None)
+        if weight is not None and weight.dtype == embeds.dtype:
+            return weight
+        # Quantised: the bias of each unit vector is a column of the dense matrix.
+        units = torch.eye(embeds.shape[1], dtype=embeds.dtype, device=embeds.device)
+        return self.model.markov_bias(units).T.contiguous()
+
+    def walk(self, pool: Pool, hidden: Tensor, candidates: Candidates, beam: int) -> None:
+        embeds = self.model.model.markov_head.markov_w1.weight
+        recurrent = getattr(self.model, "has_recurrent_markov_head", False)
+        sure, sure_weight = self.confidence(hidden)
+        state = None
+        for level in range(hidden.shape[1]):
+            if recurrent:
+                embeds, state = self.recur(pool, hidden[:, level], state, level, beam)
+            opinion = None if sure is None else sure[:, level]
+            markov = Markov(embeds, not recurrent, self.unembeds, opinion, sure_weight)
+            self.step(pool, candidates, level, beam, markov)
+
+    def confidence(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The head's logit from the hidden state alone, and its weights on the embedding."""
+        head = self.model.model.confidence_head
+        if head is None:
+            return None, None
+        weight, size = head.proj.weight, hidden.shape[-1]
+        logit = F.linear(hidden.float(), weight[:, :size], head.proj.bias)[..., 0]
+        return logit, weight[0, size:] if head.with_markov else None
+
+    def recur(
+        self, pool: Pool, hidden: Tensor, state: Tensor | None, level: int, beam: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Gated and recurrent heads: an embedding and a state for each node above `level`."""
+        requests = len(hidden)
+        if level == 0:
+            queries = self.rows.query_start[:requests]
+            before = self.rows.input_ids.index_select(0, queries).repeat_interleave(beam)
+        else:
+            above = slice((level - 1) * beam, level * beam)
+            before = pool.token[:requests, above].flatten()
+            if state is not None:
+                parent = pool.parent[:requests, above, None].long() % beam
+                state = state.unflatten(0, (requests, beam))
+                state = state.gather(1, parent.expand_as(state)).flatten(0, 1)
+        embeds, state = self.model.markov_step(before, hidden.repeat_interleave(beam, 0), state)
+        return embeds.contiguous(), state
