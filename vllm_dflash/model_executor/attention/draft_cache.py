@@ -1,0 +1,64 @@
+"""The drafter's K/V cache, which lives in vLLM's paged cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import set_forward_context
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.utils import AttentionGroup
+
+from vllm_dflash.model_executor.attention.paged import RowMetadata, obstacle, page_table, route
+from vllm_dflash.spec_decode.buffers import PageTable, Rows
+from vllm_dflash.spec_decode.kernels.attention import Pass
+from vllm_dflash.spec_decode.kernels.paging import map_slots
+
+
+class DraftCache:
+    def __init__(self, config: VllmConfig, model: Any, names: set[str]) -> None:
+        self.config = config
+        layers = [config.compilation_config.static_forward_context[name] for name in names]
+        if why := next(filter(None, map(obstacle, layers)), None):
+            raise ValueError(
+                f"dflash_adaptive cannot draft with {why}. Set `attention_backend` to FLASH_ATTN "
+                "or TRITON_ATTN, or `kv_cache_dtype` to auto, in the speculative config."
+            )
+        route(layers)
+        self.causal: dict[str, bool] = {}
+        if hasattr(model, "get_draft_attn_causal"):
+            in_order = model.get_draft_kv_cache_layer_names()
+            self.causal = dict(zip(in_order, model.get_draft_attn_causal(), strict=True))
+        self.groups: list[tuple[list[str], PageTable]] = []  # none while vLLM profiles memory
+
+    def bind(self, groups: list[list[AttentionGroup]], tables: BlockTables) -> None:
+        self.groups = [(g.layer_names, page_table(g, tables)) for each in groups for g in each]
+
+    def slots(self, rows: Rows, tokens: int) -> dict[str, Tensor]:
+        by_layer = {}
+        for names, table in self.groups:
+            slots = rows.positions.new_empty(tokens)
+            map_slots(slots, rows, table)
+            by_layer |= dict.fromkeys(names, slots)
+        return by_layer
+
+    @contextmanager
+    def attending(self, work: Pass, rows_each: int) -> Iterator[None]:
+        metadata: dict[str, Any] = {}
+        for names, table in self.groups:
+            shared = RowMetadata(work, table, rows_each)
+            metadata |= {n: replace(shared, causal=self.causal.get(n, False)) for n in names}
+        # Given counts, vLLM does not poll the other data-parallel ranks, which draft on their own.
+        ranks = self.config.parallel_config.data_parallel_size
+        counts = torch.full((ranks,), work.tokens, dtype=torch.int32) if ranks > 1 else None
+        with set_forward_context(
+            metadata or None,
+            self.config,
+            num_tokens=work.tokens,
+            num_tokens_across_dp=counts,
+            slot_mapping=self.slots(work.rows, work.tokens),
+        ):
+            yield

@@ -1,0 +1,100 @@
+"""Our attention kernel behind vLLM's attention layers, with the metadata that selects it."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.utils import AttentionGroup
+
+from vllm_dflash.spec_decode.buffers import PageTable
+from vllm_dflash.spec_decode.kernels import attention
+
+# Their caches are [pages, heads, page size, K and V].
+BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
+CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
+PROGRAMS_PER_UNIT = 2
+
+
+def obstacle(layer: Any) -> str | None:
+    """Why our kernel cannot stand in for this layer's."""
+    if not isinstance(layer, Attention) or layer.attn_type != AttentionType.DECODER:
+        return f"{type(layer).__name__} layers"
+    if (name := layer.get_attn_backend().get_name()) not in BACKENDS:
+        return f"the {name} attention back end"
+    if layer.kv_cache_dtype not in CACHE_DTYPES:
+        return f"a {layer.kv_cache_dtype} K/V cache"
+    if layer.head_size != layer.head_size_v or layer.head_size > 256:
+        return "this head size"
+    impl: Any = layer.impl
+    if impl.alibi_slopes is not None or getattr(impl, "chunk_lookback", -1) >= 0:
+        return "ALiBi or chunked attention"
+    return None
+
+
+def page_table(group: AttentionGroup, tables: BlockTables) -> PageTable:
+    size = tables.block_sizes[group.kv_cache_group_id]
+    stride = group.kernel_block_stride * (group.kernel_block_size or 0)
+    return PageTable(tables.block_tables[group.kv_cache_group_id].gpu, size, stride or size)
+
+
+@dataclass
+class RowMetadata:
+    """For one pass and one cache group."""
+
+    work: attention.Pass
+    table: PageTable
+    rows_each: int  # a request's usual number of rows
+    causal: bool = False
+    tiles: dict[tuple[int, int, int], attention.Tiles] = field(default_factory=dict)
+
+
+def _attend(
+    impl: Any, layer: Any, query: Tensor, cache: Tensor, metadata: RowMetadata, output: Tensor
+) -> Tensor:
+    work, (_, q_heads, size), heads = metadata.work, query.shape, cache.shape[1]
+    shape = heads, q_heads // heads, size
+    if shape not in metadata.tiles:
+        tuning = attention.tuning_for(metadata.rows_each * shape[1], size, output.element_size())
+        programs = PROGRAMS_PER_UNIT * current_platform.num_compute_units(query.device.index)
+        metadata.tiles[shape] = attention.plan_tiles(work, *shape[:2], tuning, programs)
+    descales: tuple[Tensor | None, ...] = (None, None, None)
+    if impl.kv_cache_dtype.startswith("fp8"):
+        cache = cache.view(current_platform.fp8_dtype())
+        q_scale = layer._q_scale if query.dtype == cache.dtype else None
+        descales = q_scale, layer._k_scale, layer._v_scale
+    scores = attention.Layer(
+        impl.scale,
+        window=impl.sliding_window[0] + 1,
+        softcap=float(impl.logits_soft_cap),
+        causal=metadata.causal,
+        sinks=impl.sinks,
+        descales=descales,
+    )
+    attention.attend(output, query, cache, metadata.table, work, metadata.tiles[shape], scores)
+    return output
+
+
+@functools.cache
+def _routed(stock: Any) -> type:
+    """A back end's implementation that serves its own metadata as before, and ours too."""
+
+    def forward(self: Any, layer: Any, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        _, _, cache, metadata = args
+        if isinstance(metadata, RowMetadata):
+            return _attend(self, layer, query, cache, metadata, kwargs["output"])
+        return stock.forward(self, layer, query, *args, **kwargs)
+
+    return type(stock.__name__, (stock,), {"forward": forward, "takes_rows": True})
+
+
+def route(layers: Iterable[Any]) -> None:
+    """Let these layers take `RowMetadata`. The compiled model sees no difference."""
+    for layer in layers:
+        if not hasattr(layer.impl, "takes_rows"):
+            layer.impl.__class__ = _routed(layer.impl.__class__)

@@ -1,0 +1,122 @@
+"""What an engine can run, given its model, attention back end and features."""
+
+from typing import TYPE_CHECKING
+
+from vllm.config import CUDAGraphMode
+from vllm.distributed.kv_transfer import has_kv_transfer_group
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+from vllm_dflash.model_executor.attention import paged
+from vllm_dflash.model_executor.attention.recurrence import recurrence_type
+from vllm_dflash.model_executor.attention.short_conv_state import ShortConvModelState
+from vllm_dflash.model_executor.attention.target import target_groups
+from vllm_dflash.model_executor.sizes import default_request_sizes, default_token_sizes
+from vllm_dflash.spec_decode.policy.plan import Limits
+from vllm_dflash.spec_decode.shapes import STEPWISE_BEAM
+
+if TYPE_CHECKING:
+    from vllm_dflash.model_executor.runner import Runner
+
+logger = init_logger(f"vllm.{__name__}")
+
+# Past these, rows cost too much for a tree's unlikely drafts to pay. An explicit `tree` gets more.
+TREE_REQUESTS, TREE_TOKENS = 32, 512
+
+
+def capture_obstacle(runner: "Runner") -> str | None:
+    """Why this engine must use vLLM's general step throughout."""
+    config, model, state = runner.vllm_config, runner.model_config, runner.model_state
+    parallel, sampler = runner.parallel_config, runner.sampler
+    assert sampler is not None
+    mode = runner.compilation_config.cudagraph_mode
+    reasons = {
+        "vLLM's own speculator": runner.settings.delegated,
+        "LoRA": runner.lora_config is not None,
+        "data or context parallelism": runner.dp_size > 1 or runner.use_dcp or runner.pcp_manager,
+        "expert load balancing or micro-batches": parallel.enable_eplb or parallel.use_ubatching,
+        "batch-sharded sampling": runner.batch_sharder is not None,
+        "a cache connector": has_kv_transfer_group() or config.ec_transfer_config is not None,
+        "auxiliary outputs": config.aux_output_config.enabled or sampler.return_sampling_mask,
+        "logits processors or checks": (
+            len(sampler.logits_processors) > 3 or sampler.compute_nans or sampler.trace_replay_state
+        ),
+        "weight prefetching": config.offload_config.prefetch.offload_group_size > 0,
+        "piecewise graphs alone": mode == CUDAGraphMode.PIECEWISE,
+        "fast prefill": runner.cache_config.kv_sharing_fast_prefill,
+        "this model's inputs": (
+            type(state) not in (DefaultModelState, MambaHybridModelState, ShortConvModelState)
+            or getattr(state, "rope_state", None) is not None
+            or model.is_mm_prefix_lm
+            or model.rswa_window is not None
+        ),
+    }
+    for group in target_groups(runner):
+        name = group.backend.get_name()
+        if isinstance(group.kv_cache_spec, AttentionSpec):
+            support = group.get_metadata_builder().get_cudagraph_support(
+                config, group.kv_cache_spec
+            )
+            takes_any = support == AttentionCGSupport.ALWAYS
+            # A wrapped back end, such as chunked attention's, plans on the host.
+            takes_any &= group.backend.__name__ in (
+                "FlashAttentionBackend",
+                "TritonAttentionBackend",
+            )
+        else:
+            takes_any = recurrence_type(group) is not None
+        reasons[f"the {name} back end"] = reasons.get(f"the {name} back end") or not takes_any
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def tree_obstacle(runner: "Runner") -> str | None:
+    layers = runner.compilation_config.static_forward_context
+    for group in target_groups(runner):
+        for name in group.layer_names if isinstance(group.kv_cache_spec, AttentionSpec) else ():
+            if why := paged.obstacle(layers[name]):
+                return why
+            if (layers[name].sliding_window or runner.max_model_len) <= runner.settings.reach:
+                return "a sliding window shorter than a draft"
+    return None
+
+
+def find_limits(runner: "Runner") -> Limits:
+    config, settings = runner.vllm_config, runner.settings
+    compilation, scheduler = config.compilation_config, config.scheduler_config
+    max_requests = scheduler.max_num_active_seqs or scheduler.max_num_seqs
+    chosen = compilation.decode_cudagraph_capture_request_sizes or default_request_sizes(config)
+    request_sizes = (*(n for n in chosen if n < max_requests), max_requests)
+    token_sizes = compilation.prefill_cudagraph_capture_token_sizes or default_token_sizes(config)
+
+    general = capture_obstacle(runner)
+    no_trees = general or (tree_obstacle(runner) if settings.tree else None)
+    if general:
+        logger.info_once("Verifying uniform chains on vLLM's own step, because of %s.", general)
+    elif no_trees:
+        logger.info_once("Verifying chains, not trees, because of %s.", no_trees)
+
+    block = settings.drafter is None or settings.drafter.block
+    tree_requests = tree_tokens = 0
+    if settings.tree and settings.depth and not no_trees:
+        scale = 1 if settings.options.tree == "auto" else 4
+        room = scheduler.max_num_batched_tokens // (1 if block else STEPWISE_BEAM)
+        most = min(TREE_REQUESTS * scale, room)
+        tree_requests = max((n for n in request_sizes if n <= most), default=0)
+        tree_tokens = max((n for n in token_sizes if n <= TREE_TOKENS * scale), default=0)
+    return Limits(
+        depth=settings.depth,
+        block=block,
+        reach=settings.reach,
+        max_requests=max_requests,
+        request_sizes=request_sizes,
+        token_sizes=() if general else tuple(token_sizes),
+        copy=settings.copy,
+        tree_nodes=settings.tree if tree_requests and tree_tokens else 0,
+        tree_requests=tree_requests,
+        tree_tokens=tree_tokens,
+        window=settings.depth > 0 and not settings.delegated,
+        lagged=settings.delegated,
+    )

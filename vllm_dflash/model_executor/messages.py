@@ -1,0 +1,38 @@
+"""What the scheduler and the runner add to vLLM's messages."""
+
+from dataclasses import dataclass
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+
+from vllm_dflash.spec_decode.policy.plan import Forecast, Limits, Load, Plan
+
+ORDER = "dflash_order"
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Rides on the scheduler's output, so every rank runs the same plan."""
+
+    plan: Plan
+    load: Load
+    captured: bool  # our captured step can run it; otherwise vLLM's general one does
+
+
+def order_of(output: SchedulerOutput) -> Order | None:
+    """None for vLLM's warm-up steps, and until the scheduler knows the runner's limits."""
+    return getattr(output, ORDER, None)
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    draft_ms: float
+    verify_ms: float
+    missed_graph: bool
+    forecast: Forecast | None = None
+
+
+@dataclass(slots=True)
+class ReportedOutput(ModelRunnerOutput):
+    report: Report | None = None
+    limits: Limits | None = None  # in answer to a step with no order

@@ -1,0 +1,97 @@
+"""Sampling the target at every verified row, exactly as plain decoding would sample it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+from vllm.v1.worker.gpu.sample.gumbel import apply_temperature, gumbel_sample
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+from vllm.v1.worker.gpu.sample.min_p import apply_min_p
+from vllm.v1.worker.gpu.sample.states import SamplingStates
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.kernels.accept import match_chains
+
+
+def filters(states: SamplingStates, rows: np.ndarray) -> bool:
+    """Whether any of these requests narrows its distribution."""
+    narrowed = (states.top_p.np[rows] < 1) | (states.top_k.np[rows] < states.vocab_size)
+    return bool(
+        ((narrowed | (states.min_p.np[rows] > 0)) & (states.temperature.np[rows] > 0)).any()
+    )
+
+
+def sample(
+    logits: Tensor, request: Tensor, positions: Tensor, batch: Batch, filtered: bool, fp64: bool
+) -> Tensor:
+    """For the captured step. `request` is each row's batch position."""
+    if filtered:
+        logits = logits.float().contiguous()
+        apply_temperature(logits, request, batch.temperature)
+        apply_min_p(logits, request, batch.min_p)
+        top_k, top_p = (values.index_select(0, request) for values in (batch.top_k, batch.top_p))
+        logits = apply_top_k_top_p(logits, top_k, top_p)
+    return gumbel_sample(
+        logits,
+        request,
+        batch.temperature,
+        batch.seed,
+        positions,
+        apply_temperature=not filtered,
+        is_drafting=False,
+        use_fp64=fp64,
+    )
+
+
+def logprobs(logits: Tensor, tokens: Tensor, count: int, starts: list[int], mode: str) -> Any:
+    scores: LogprobsTensors = compute_topk_scores(
+        logits, count, tokens.long(), starts, logits_mode=mode == "raw_logits"
+    )
+    return scores.to_cpu_nonblocking()
+
+
+class MatchingSampler(RejectionSampler):
+    """For the general step. Our drafts share the target's noise, which vLLM's rule forbids."""
+
+    def _verify(
+        self,
+        logits: Tensor,
+        draft_logits: Any,
+        draft_sampled: Tensor,
+        pos: Tensor,
+        cu_num_logits: Tensor,
+        idx_mapping: Tensor,
+        idx_mapping_np: np.ndarray,
+        expanded_idx_mapping: Tensor,
+        expanded_local_pos: Tensor,
+        seq_lens_upper_bound_np: np.ndarray,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        picks, processed = self.sampler.sample(
+            logits,
+            expanded_idx_mapping,
+            idx_mapping,
+            idx_mapping_np,
+            pos,
+            draft_sampled,
+            expanded_local_pos,
+            seq_lens_upper_bound_np,
+            return_logprobs=self.sampler.get_logprobs_dims(idx_mapping_np) is not None,
+        )
+        width = self.num_speculative_steps + 1
+        sampled, num_sampled = match_chains(picks, draft_sampled, cu_num_logits, width)
+        if (trace := self.sampler.trace_replay_state) is not None:
+            trace.apply_trace_to_verified(
+                sampled, num_sampled, draft_sampled, cu_num_logits, idx_mapping
+            )
+        return processed, sampled, num_sampled
+
+
+def reserve_filter_workspace(vocab_size: int, device: torch.device) -> None:
+    """vLLM's top-k kernel replaces its workspace when a batch outgrows it; graphs cannot follow."""
+    rows = 256 if device.type == "cuda" else 1
+    top_k = torch.ones(rows, dtype=torch.int32, device=device)
+    apply_top_k_top_p(torch.randn(rows, vocab_size, device=device), top_k, top_k.float())

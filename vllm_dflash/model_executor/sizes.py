@@ -1,0 +1,63 @@
+"""The batch and token counts that get CUDA graphs."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# A larger step keeps the GPU busy for longer than the host needs to launch it.
+MAX_TOKENS = 2048
+MIN_TOKENS = 512  # room for a short prompt beside a small batch
+
+
+def ladder(top: int, fineness: int) -> list[int]:
+    """Sizes up to `top`: 1, 2, 4, then multiples of 8, `fineness` of them to each doubling."""
+    sizes, size = [], 1
+    while size < top:
+        sizes.append(size)
+        size += size if size < 8 else max(8, (1 << size.bit_length() - 1) // fineness)
+    return [*sizes, top]
+
+
+def padded(sizes: Sequence[int], count: int) -> int | None:
+    at = bisect_left(sizes, count)
+    return sizes[at] if at < len(sizes) else None
+
+
+def default_token_sizes(config: "VllmConfig") -> list[int]:
+    scheduler = config.scheduler_config
+    decoding = scheduler.max_num_seqs * (config.num_speculative_tokens + 1)
+    top = min(
+        max(decoding, MIN_TOKENS),
+        max(MAX_TOKENS, 2 * scheduler.max_num_seqs),
+        scheduler.max_num_batched_tokens,
+        scheduler.max_num_seqs * config.model_config.max_model_len,
+    )
+    return sorted({*ladder(min(top, 256), 4), *(n for n in ladder(top, 8) if n > 256)})
+
+
+def default_request_sizes(config: "VllmConfig") -> list[int]:
+    return ladder(config.scheduler_config.max_num_seqs, 4)
+
+
+def choose_graph_sizes(config: "VllmConfig") -> None:
+    """Cover every batch that the scheduler can make, unless the user chose sizes."""
+    compilation = config.compilation_config
+    if compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size:
+        return
+    if not (
+        compilation.prefill_cudagraph_capture_token_sizes is not None
+        or compilation.max_prefill_cudagraph_capture_tokens is not None
+    ):
+        compilation.prefill_cudagraph_capture_token_sizes = default_token_sizes(config)
+    if not (
+        compilation.decode_cudagraph_capture_request_sizes is not None
+        or compilation.max_decode_cudagraph_capture_requests is not None
+    ):
+        compilation.decode_cudagraph_capture_request_sizes = default_request_sizes(config)
+    if compilation.max_decode_cudagraph_capture_tokens is None:
+        compilation.max_decode_cudagraph_capture_tokens = min(
+            2 * MAX_TOKENS, config.scheduler_config.max_num_batched_tokens
+        )

@@ -1,0 +1,98 @@
+"""What vLLM sees in place of a speculator. It loads the drafter; the runner does the drafting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.dflash.utils import load_dflash_model
+from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
+from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
+
+from vllm_dflash.model_executor.attention.draft_cache import DraftCache
+from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.proposers.base import Proposer
+from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
+from vllm_dflash.spec_decode.proposers.dspark import DSparkProposer
+from vllm_dflash.spec_decode.proposers.eagle import EagleProposer
+
+
+class CopySpeculator(BaseSpeculator):
+    """Needs no model. Hands vLLM's calls on to the runner's hooks."""
+
+    on_capture: Callable[[], None]
+    on_commit: Callable[[list[Tensor], InputBatch, Tensor], None]
+    on_profile: Callable[[list[Tensor]], None]
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        shape = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
+        self.draft_tokens = torch.zeros(shape, dtype=torch.int64, device=device)
+
+    def make_proposer(self, batch: Batch) -> Proposer | None:
+        return None
+
+    def feature_width(self, target: nn.Module, hidden_size: int) -> int:
+        return hidden_size
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        pass
+
+    def capture(self) -> None:
+        self.on_capture()
+
+    def propose(  # type: ignore[override]
+        self,
+        input_batch: InputBatch,
+        attn_metadata: Any,
+        slot_mappings: Any,
+        last_hidden_states: Tensor,
+        aux_hidden_states: list[Tensor] | None,
+        num_sampled: Tensor,
+        *args: Any,
+        dummy_run: bool = False,
+        is_profile: bool = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Proposes nothing: the next step makes its own drafts."""
+        features = aux_hidden_states or [last_hidden_states]
+        if is_profile:
+            self.on_profile(features)
+        elif not dummy_run:
+            self.on_commit(features, input_batch, num_sampled)
+        return self.draft_tokens[: input_batch.num_reqs]
+
+
+class DrafterSpeculator(CopySpeculator, DraftModelSpeculator):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        DraftModelSpeculator.__init__(self, vllm_config, device)
+        self.use_draft_logits = False  # matching needs none
+
+    def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: Any) -> nn.Module:
+        loaders = {"dflash": load_dflash_model, "dspark": load_dspark_model}
+        return loaders.get(self.method or "", load_eagle_model)(target_model, self.vllm_config)
+
+    def load_model(self, target_model: nn.Module) -> None:
+        super().load_model(target_model)
+        self.supports_mm_inputs = False
+        self.cache = DraftCache(self.vllm_config, self.model, self.draft_attn_layer_names)
+
+    def make_proposer(self, batch: Batch) -> Proposer:
+        common = self.model, self.cache, batch, self.max_num_tokens
+        spec: Any = self.speculative_config
+        if self.method not in ("dflash", "dspark"):
+            like = torch.empty(self.hidden_size, dtype=self.dtype, device=self.device)
+            return EagleProposer(*common, like, spec.uses_aux_hidden_states)
+        kind = DSparkProposer if hasattr(self.model.model, "markov_head") else DFlashProposer
+        mask_token = get_parallel_drafting_token_id(self.draft_model_config.hf_config)
+        return kind(*common, mask_token, spec.speculator_config.sample_from_anchor)
+
+    def feature_width(self, target: Any, hidden_size: int) -> int:
+        if not self.speculative_config.uses_aux_hidden_states:
+            return hidden_size
+        taps = get_eagle3_aux_layers_from_config(self.speculative_config)
+        return hidden_size * len(taps or target.get_eagle3_default_aux_hidden_state_layers())

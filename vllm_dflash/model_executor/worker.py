@@ -1,0 +1,24 @@
+"""vLLM's GPU worker, with our model runner."""
+
+from typing import TYPE_CHECKING, Any
+
+from vllm_dflash import emulator
+from vllm_dflash.model_executor.runner import Runner
+from vllm_dflash.model_executor.tally import Tally
+
+if TYPE_CHECKING or not emulator.enabled():
+    from vllm.v1.worker.gpu_worker import Worker as Base
+else:
+    from vllm_dflash.emulator.worker import EmulatedWorker as Base
+
+
+class Worker(Base):
+    model_runner: Runner
+
+    def _make_model_runner(self) -> Runner:
+        return Runner(self.vllm_config, self.device)
+
+    def speculation_summary(self) -> dict[str, Any]:
+        """What has run since the last call. For `collective_rpc`."""
+        tally, self.model_runner.tally = self.model_runner.tally, Tally()
+        return tally.summary()
