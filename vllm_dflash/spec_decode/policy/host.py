@@ -56,7 +56,7 @@ class HostTime:
         mean = sum(ratios) / len(ratios)
         error = math.hypot(*(ratio - mean for ratio in ratios)) / (len(ratios) - 1)
         if mean - 2.5 * error < IDLE:  # the device did not clearly wait
-            self.floors[key] = 0.99 * min(self.floors.get(key, 0.0), device)
+            self.floors[key] = 0.99 * min(self.floors.get(key, 0.0), floor)
             return
         self.floors[key] = floor
         # Only steps of different lengths tell the two apart.

@@ -57,6 +57,8 @@ class Outlook:
         if prefill:
             grid, ms, _ = self._table(way, path)
             totals = counts[:, None] + prefills
+            if path is Path.RAGGED and not way.depth:  # little or nothing to fill the padding with
+                totals = grid.take(grid.searchsorted(totals), mode="clip")
             ms = np.array([np.interp(totals, grid, times).mean(1) for times in ms])
             grid, verify = self._verify(before.way, path)
             low, high = np.interp((requests + prefill) * np.array([1, 3]), grid, verify[0])
