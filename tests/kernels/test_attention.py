@@ -1,0 +1,84 @@
+"""Our paged attention against a dense mask in plain torch."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.kernels.world import PAGE, World
+from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, Tuning, attend, plan_tiles
+
+pytestmark = pytest.mark.gpu
+HEADS, GROUP, LENGTHS = 2, 3, [64, 1, 9, 0, 23]
+
+
+def fill_rows(world):
+    """Two trees, a two-way block, a request with no rows and a prompt."""
+    rows, rng, row = world.rows, world.rng, itertools.count()
+    rows.query_start[1:6] = torch.tensor(LENGTHS).cumsum(0)
+    for request, (length, n) in enumerate(zip(LENGTHS, world.context, strict=True)):
+        lineages = []
+        for i, at in zip(range(length), row, strict=False):
+            lineages.append((rng.choice(lineages) if i else 0) | 1 << i)
+            rows.place[at] = rows.positions[at] = n + i
+            rows.base[at] = [n, n, n + length, 0, n + i + 1][request]
+            if request < 2:
+                rows.mask[at] = (lineages[i] + 2**63) % 2**64 - 2**63
+                rows.positions[at] = n + lineages[i].bit_count() - 1
+
+
+def reference(world, query, cache, layer, window):
+    rows, out = world.rows, torch.zeros_like(query, dtype=torch.float32)
+    owners = [world.row[request] for request, n in enumerate(LENGTHS) for _ in range(n)]
+    for at, state in enumerate(owners):
+        base, mask, place = int(rows.base[at]), int(rows.mask[at]), int(rows.place[at])
+        seen = [*range(base), *(base + i for i in range(64) if mask >> i & 1)]
+        oldest = int(rows.positions[at]) - window
+        seen = [key for key in seen if key > oldest and (key <= place or not layer.causal)]
+        own = cache[world.table.blocks[state].long()].float().transpose(1, 2).flatten(0, 1)[seen]
+        k, v = own.repeat_interleave(GROUP, 1).chunk(2, -1)
+        scores = torch.einsum("hd,khd->hk", query[at].float(), k) * layer.scale
+        if layer.softcap:
+            scores = layer.softcap * (scores / layer.softcap).tanh()
+        sinks = torch.full_like(scores[:, 0], -torch.inf) if layer.sinks is None else layer.sinks
+        weights = torch.cat([scores, sinks[:, None]], 1).softmax(-1)[:, :-1]
+        out[at] = torch.einsum("hk,khd->hd", weights, v)
+    return out
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "split", "causal window", "shared window, split", "softcap, sinks", "scaled"]
+)
+def test_rows_attend_as_their_masks_say(device, case):
+    world, size = World(device, len(case), max_len=320), 24 if "softcap" in case else 64
+    fill_rows(world)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    query = torch.randn(sum(LENGTHS), HEADS * GROUP, size, device=device).to(dtype)
+    cache = torch.randn(world.table.blocks.numel(), PAGE, HEADS, 2 * size, device=device)
+    cache = cache.to(dtype).transpose(1, 2)
+    layer = Layer(
+        size**-0.5,
+        window=40 * ("causal window" in case),
+        softcap=2.0 * ("softcap" in case),
+        causal="causal" in case,
+        sinks=torch.randn(HEADS * GROUP, device=device) if "sinks" in case else None,
+    )
+    shared = torch.tensor([90], dtype=torch.int32, device=device) if "shared" in case else None
+    expected = reference(
+        world, query, cache, layer, 90 if "shared" in case else layer.window or 999
+    )
+    if case == "scaled":
+        scales = torch.tensor([[2.0], [4.0], [4.0]], device=device)
+        query, cache, layer = query / 2, cache / 4, layer._replace(descales=tuple(scales))
+
+    batch = world.batch
+    work = Pass(
+        world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query), shared
+    )
+    tiles = plan_tiles(work, HEADS, GROUP, Tuning(64, 32, 32), 48 * ("split" in case))
+    for _ in range(1 + ("split" in case)):  # the next layer reuses the split's counters
+        out = torch.full_like(query, torch.nan)
+        attend(out, query, cache, world.table, work, tiles, layer)
+        torch.testing.assert_close(
+            out.float(), expected, atol=1e-4 if device == "cpu" else 0.03, rtol=0
+        )
