@@ -29,7 +29,8 @@ def allow_speculators_checkpoints() -> None:
     key = "vllm_speculative_config"
 
     def patch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(asked := kwargs.get(key)):
+        asked: Any = kwargs.get(key)
+        if not _is_ours(asked):
             return original(*args, **kwargs)
         model, tokenizer, found = original(*args, **kwargs | {key: None})
         # Only the drafter's name is kept, so that the depth has our default.

@@ -40,7 +40,8 @@ def speculators(kind, backbone, drafts, **keys):
 def speculators_block(kind, drafts, **keys):
     backbone = without(BLOCK, "rope_theta") | dict(model_type="llama", rope_parameters=LEAKED_ROPE)
     inputs = dict(aux_hidden_state_layer_ids=AUX, mask_token_id=tiny.MASK, block_size=4)
-    return speculators(kind, backbone, drafts, sliding_window_non_causal=False, **inputs | keys)
+    inputs |= dict(sliding_window_non_causal=False)
+    return speculators(kind, backbone, drafts, **inputs | keys)
 
 
 DEEPSPEC = without(BLOCK, "rope_theta") | INPUTS | dict(rope_parameters=LEAKED_ROPE)

@@ -111,6 +111,33 @@ def test_the_compile_key_separates_depths_and_taps(build):
 
 
 @process
+@pytest.mark.parametrize("name", LAYOUTS["dspark"])
+def test_rotary_settings_reach_vllm_as_trained(build, tmp_path, name):
+    config = LAYOUTS["dspark"][name] | (
+        {"partial_rotary_factor": 0.5} if name == "deepspec" else {}
+    )
+    config = build("qwen3", layouts.save(tmp_path, config), load_format="dummy")
+    read = config.speculative_config.draft_model_config.hf_config
+    assert read.rope_parameters["rope_theta"] == layouts.THETA
+    assert read.rope_parameters.get("partial_rotary_factor", 1) == 1
+    assert read.is_neox_style == (name != "liquid")
+
+
+@process
+@pytest.mark.parametrize("non_causal", [False, True])
+def test_only_sliding_layers_of_speculators_are_causal(build, tmp_path, non_causal):
+    from vllm.model_executor.models.qwen3_dflash import _resolve_layer_attention
+
+    config = layouts.speculators_block("dflash", 3, sliding_window_non_causal=non_causal)
+    layers = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=32)
+    config["transformer_layer_config"] |= layers
+    config = build("qwen3", layouts.save(tmp_path, config), load_format="dummy")
+    read = config.speculative_config.draft_model_config.hf_config
+    found = [_resolve_layer_attention(read, layer) for layer in (0, 1)]
+    assert found == [(32, not non_causal), (None, False)]
+
+
+@process
 def test_other_methods_stay_stock(build):
     build("qwen3", "dspark")
     config = build("qwen3", "dspark", spec={"method": "dspark"})

@@ -160,13 +160,8 @@ def _window(keys: Keys) -> dict[str, Any]:
 
 def _rotary(keys: Keys) -> dict[str, Any]:
     """DeepSpec and speculators copy this key from the target, but rotate whole heads."""
-    rope = keys.get("rope_parameters", default={})
-    if not (keys.speculators or keys.architecture == "Qwen3DSparkModel"):
-        return {}
-    whole = {"partial_rotary_factor": 1.0}
-    if "partial_rotary_factor" in rope:
-        return whole | {"rope_parameters": rope | whole}
-    return whole if keys.get("partial_rotary_factor") else {}
+    whole = keys.speculators or keys.architecture == "Qwen3DSparkModel"
+    return {"partial_rotary_factor": 1.0} if whole else {}
 
 
 def _overrides(drafter: Drafter, keys: Keys) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Chooser:
             return Choice(self._fitting(model), model, "named in the settings")
         if model is not None:
             return self._built_in() or Choice(self._fitting(model), model, "the target itself")
-        warnings = []
+        warnings: list[str] = []
         for find in (self._in_subfolder, self._built_in, self._published):
             try:
                 if choice := find():

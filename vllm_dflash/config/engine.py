@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_dflash.config import limits
+from vllm_dflash.model_executor.sizes import choose_graph_sizes
 from vllm_dflash.options import METHOD
 from vllm_dflash.settings import ATTRIBUTE, Settings, settings_of
 
@@ -37,10 +38,6 @@ def finish(config: VllmConfig) -> None:
         from vllm_dflash.model_executor.models import lfm2
 
         lfm2.install(config.model_config)
-    try:
-        from vllm_dflash.model_executor.sizes import choose_graph_sizes
-    except ModuleNotFoundError:
-        return
     choose_graph_sizes(config)
 
 

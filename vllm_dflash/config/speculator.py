@@ -80,4 +80,7 @@ def _normalise(
     config: PreTrainedConfig,
 ) -> PreTrainedConfig:
     config.update(deepcopy(dict(overrides)))
+    rope = getattr(config, "rope_parameters", None) or {}
+    for key in rope.keys() & overrides.keys():  # transformers has already moved such keys there
+        rope[key] = overrides[key]
     return rewrite(config)
