@@ -20,7 +20,9 @@ Models. A name stands for its default tiny model, and a path for itself. `target
 and `drafter(kind, **config)` write a variant, once per session, and return its path. Targets are
 qwen3, llama, lfm2 and lfm2_moe; drafters are dspark, dflash and eagle3, and fit every target.
 Targets have a tokenizer (printable ASCII, a chat template), in which the favoured tokens are "a"
-and "b". Do not edit these folders: `tiny.write_target` and `tiny.write_drafter` write your own.
+and "b"; under a JSON schema they pad with spaces for ever, unless the engine has xgrammar's
+`disable_any_whitespace`. Do not edit these folders: `tiny.write_target` and `tiny.write_drafter`
+write your own.
 
 Engines. `start` runs our method; `method="dspark"` runs stock's and `method=None` plain decoding.
 The engine core lives in the test's process, so patches apply to it, and `worker(llm)` and

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib
 import multiprocessing
 import sys
@@ -15,7 +16,13 @@ import pytest
 from vllm_dflash import emulator
 
 TIMEOUT_S = 900
-PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.worker.gpu.model_runner", "vllm_dflash.emulator.worker"]
+PRELOAD = [  # what every engine imports as it starts
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.cli_args",
+    "vllm.compilation.backends",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm_dflash.emulator.worker",
+]
 running = []
 
 
@@ -52,13 +59,21 @@ def serve(pipe, parents_end, first):
             _, outcome = attempt(pipe.recv(), state)
 
 
+@functools.cache
+def preload():
+    gc.disable()
+    for module in PRELOAD:
+        importlib.import_module(module)
+    gc.freeze()  # or each child's collections would walk, and so copy, all that was imported
+    gc.enable()
+
+
 class Child:
     """Runs `first`, then any number of jobs, each of which is given what `first` returned."""
 
     def __init__(self, first):
         if emulator.enabled():  # import once, then fork; CUDA does not survive a fork
-            for module in PRELOAD:
-                importlib.import_module(module)
+            preload()
         context = multiprocessing.get_context("fork" if emulator.enabled() else "spawn")
         self.pipe, childs_end = context.Pipe()
         self.process = context.Process(target=serve, args=(childs_end, self.pipe, first))

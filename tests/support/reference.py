@@ -1,5 +1,6 @@
 """What transformers says, in float32 on the CPU."""
 
+import copy
 import functools
 
 import torch
@@ -7,8 +8,7 @@ import torch
 from tests.support import tiny
 from vllm_dflash import emulator
 
-# How far a logprob may be from the reference's. In bfloat16 it also bounds a near-tie.
-TOLERANCE = 1e-3 if emulator.enabled() else 0.25
+TOLERANCE = 1e-3  # for a logprob in float32
 
 
 @functools.cache
@@ -24,11 +24,26 @@ def reference_logprobs(target, token_ids):
     return load(tiny.locate(target))(torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
 
-def assert_matches_transformers(outputs, target="qwen3", *, greedy=True, tolerance=TOLERANCE):
+@functools.cache
+@torch.no_grad()
+def rounding(target):
+    """How far a logprob may be from the reference's. In bfloat16 it also bounds a near-tie."""
+    if emulator.enabled():
+        return TOLERANCE
+    # Twice the most that transformers itself loses on this model by running in bfloat16.
+    exact = load(tiny.locate(target))
+    tokens = torch.randint(16, tiny.VOCAB, (8, 64), generator=torch.Generator().manual_seed(0))
+    models = exact, copy.deepcopy(exact).bfloat16()
+    want, got = (model(tokens).logits.float().log_softmax(-1) for model in models)
+    return 2 * float((want - got).abs().max())
+
+
+def assert_matches_transformers(outputs, target="qwen3", *, greedy=True, tolerance=None):
     """Every token is the reference's choice (if `greedy`), and every logprob is the reference's.
 
     The reference reads the engine's own tokens, so one near-tie does not spoil what follows.
     """
+    tolerance = tolerance or rounding(target)
     tie = 1e-5 if emulator.enabled() else tolerance
     assert outputs
     for output in outputs:

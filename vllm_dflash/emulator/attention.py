@@ -46,9 +46,9 @@ def attend(**call: Any) -> None:
         visible = behind >= (0 if one_way else -length)
         if window >= 0:
             visible &= behind.abs() <= window
-        heads = (x.transpose(0, 1) for x in (q[first:last], k[at], v[at]))
+        queries, keys, values = (x.transpose(0, 1) for x in (q[first:last], k[at], v[at]))
         mixed = F.scaled_dot_product_attention(
-            *heads, visible, scale=call["softmax_scale"], enable_gqa=True
+            queries, keys, values, visible, scale=call["softmax_scale"], enable_gqa=True
         )
         call["out"][first:last] = mixed.transpose(0, 1)
 

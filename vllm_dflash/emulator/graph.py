@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 HOST_READS = (aten._local_scalar_dense.default, aten.nonzero.default, aten.masked_select.default)
@@ -24,6 +24,15 @@ def reads_on_host(op: Any, args: tuple) -> bool:
     return op in HOST_READS
 
 
+def pinned(value: Any) -> Any:
+    """Keep the memory and shape that each tensor has now, as a graph's pointers do."""
+    if type(value) in (list, tuple):  # torch's tree_map would take a third of a capture's time
+        return type(value)(map(pinned, value))
+    if type(value) is dict:
+        return {name: pinned(item) for name, item in value.items()}
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
 class Graph(TorchDispatchMode):
     capturing: "Graph | None" = None
 
@@ -32,9 +41,7 @@ class Graph(TorchDispatchMode):
         self.steps: list[tuple[Callable, tuple, dict, list]] = []
 
     def record(self, function: Callable, args: tuple, kwargs: dict, results: list) -> None:
-        """Keep the memory and shape that each tensor has now, as a graph's pointers do."""
-        step = function, args, kwargs, results
-        self.steps.append(tree_map_only(torch.Tensor, torch.Tensor.detach, step))
+        self.steps.append(pinned((function, args, kwargs, results)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
@@ -24,6 +25,7 @@ class EmulatedWorker(gpu_worker.Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
+        freeze_gc_heap()  # start-up collects many times, and each would walk every module
         self._init_workspace_and_model_runner()
 
     def determine_available_memory(self) -> int:
