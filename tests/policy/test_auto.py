@@ -1,5 +1,5 @@
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import pytest
 
@@ -36,7 +36,8 @@ def test_a_useless_drafter_is_switched_off_and_probed_rarely(requests):
 def test_a_steady_load_gets_a_steady_plan_and_a_fair_estimate_of_its_gain(requests):
     world, phase = World(EAGLE), Phase(requests, 1200)
     [run] = world.run(phase)
-    held = [a.mode for a, b in zip(run.plans(200), run.plans(202), strict=False) if a == b]
+    stretches = groupby(plan.mode for plan in run.plans(200))
+    held = [mode for mode, steps in stretches if len(list(steps)) > 8]  # longer than a probe
     assert sum(a != b for a, b in pairwise(held)) <= 4
     _, loads, tokens, ms = zip(*run.steps[-100:], strict=True)
     plain_tokens, plain_ms = world.worth(phase, Plan(rows=requests), loads[0])

@@ -66,7 +66,7 @@ class Forecasts:
         _, budget, accepted = self.steps[live].T
         expected = np.interp(budget, self.budgets, self._forecast(self.way, *self.shape)).sum()
         realised = accepted.sum()
-        noise = 0.7 * math.sqrt(realised * (1 + realised / len(accepted)) + 0.3)
+        noise = math.sqrt(realised * (1 + realised / len(accepted)) + 0.15)
         self.scale = min(max(expected, realised - noise), realised + noise) / max(expected, 1e-9)
 
     def _forecast(self, way: Way, most: int, sharers: int) -> np.ndarray:
@@ -152,7 +152,11 @@ class Acceptance:
         if fresh and source is not fresh and source.way.covers(current):
             # The text has moved on since. What carries over is one way's lead over the other.
             shape = current, fresh.shape[0], sharers
-            curve = curve + fresh.curve(*shape) - source.curve(*shape)
+            latest, then = fresh.curve(*shape), source.curve(*shape)
+            lead = curve - then
+            if current.depth:  # a lucky probe exaggerates every lead
+                lead *= np.minimum(1, (latest + 0.1) / (then + 0.1))
+            curve = latest + lead
         return curve
 
     def _latest(self, way: Way) -> Forecasts | None:

@@ -110,13 +110,12 @@ class AutoPolicy:
         drafted, self.drafted = self.drafted if self.limits.lagged else plan, plan
         if not load.requests:
             return
-        # A long run of like steps has little more to teach, and host time counts.
+        # A long run of like steps has little more to teach of costs, and host time counts.
         self.repeats = self.repeats + 1 if repeat and not load.prefill else 0
         if self.repeats < 12 or self.repeats % 4 == 0:
             self.costs.observe(outcome, self.now)
-        if self.repeats < 12 or self.repeats % 2 == 0:
-            sharers = len(load.requests) if Path.of(self.limits, load) is Path.RAGGED else 1
-            self._acceptance(drafted.window).observe(outcome, sharers, self.now)
+        sharers = len(load.requests) if Path.of(self.limits, load) is Path.RAGGED else 1
+        self._acceptance(drafted.window).observe(outcome, sharers, self.now)
         if self.windows.trial and drafted.depth:
             forced = not self.usual.way.depth
             if self.windows.observe(outcome, drafted.window, forced, self.now):
@@ -164,10 +163,9 @@ class AutoPolicy:
             self.speedup = usual.tokens * plain.expected_ms / usual.expected_ms
 
         # Come back soon to a step that was chosen in hope, or has only just begun.
-        hopeful = usual.expected_ms > HOPEFUL * usual.ms and usual[:3] != before[:3]
-        self.pause = SOON if hopeful else min(3 * self.pause, LATE)
-        if usual.way != before.way:
-            self.pause = min(self.pause, 3 * SOON)
+        self.pause = min(3 * self.pause, LATE)
+        if usual.way != before.way or abs(usual.rows - before.rows) > 0.1 * before.rows:
+            self.pause = SOON if usual.expected_ms > HOPEFUL * usual.ms else 3 * SOON
         self.due = now + self.pause
         if now >= self.probe_until or now < self.probe_from:
             self._schedule_probe([way for way in steps if way != PLAIN], path, requests)
@@ -203,9 +201,12 @@ class AutoPolicy:
         widest = self.menu.widest(way, requests)
         step = self.outlook.best_buy(way, path, requests, 0, widest, usual.rate, _least(requests))
         assert step is not None
-        length = (2 if requests < SMALL else 1) + self.limits.lagged
-        lost = length * (step.ms / usual.ms - step.tokens / usual.tokens)
-        gap = min(max(lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
+        lost = max(step.ms / usual.ms - step.tokens / usual.tokens, 0.01)  # in steps, per step
+        length = 1
+        if requests < SMALL:  # as large a sample as the budget allows
+            length = max(2, min(SMALL // requests, int(PROBE_SHARE * PROBE_GAPS[0] / lost)))
+        length += self.limits.lagged
+        gap = min(max(length * lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
         # A probe can come to nothing, as when a prefill leaves no room for its tree.
         start = max(acceptance.seen(way) + gap, self.probed + 3 * SOON, self.now)
         if start <= self.due:

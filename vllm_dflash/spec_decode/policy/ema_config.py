@@ -19,7 +19,7 @@ SLOT_KEYS: dict[str, tuple[float, float, float]] = {
     "down_hysteresis": (-0.25, -math.inf, math.inf),
     "ceiling_coeff": (0.0, -math.inf, math.inf),
 }
-DEFAULT_SLOTS = {
+DEFAULT_SLOTS: dict[str, Any] = {
     "1": {"candidate_steps": [1, 3, 7]},
     "8": {"candidate_steps": [0, 1, 3], "down_hysteresis": 0},
     "32": {"candidate_steps": [0, 1], "down_hysteresis": 0},
