@@ -10,6 +10,7 @@ from vllm_dflash.spec_decode.policy.plan import Forecast, Limits, Outcome
 ROWS = 128  # forecast rows kept for each way
 ROWS_PER_STEP = 32
 HORIZON = 80  # steps before a way's latest that still count
+FEW = 8  # rows
 FADE = 40  # steps in which counts by position fall to 1/e
 
 
@@ -59,11 +60,14 @@ class Forecasts:
         return np.minimum(self._forecast(way, most, sharers) * scale, self.budgets.clip(max=most))
 
     def _gather(self) -> None:
-        live = self.steps[:, 0] > self.seen - HORIZON
+        age = self.seen - self.steps[:, 0]
+        live = recent = age < HORIZON
+        if recent.sum() < FEW:  # earlier probes still help with the curve's shape
+            live = recent | ((age < 8 * HORIZON) & (age <= np.sort(age)[FEW - 1]))
         self.live = Forecast(self.chance[live], self.depth[live], self.on_chain[live])
         self.curves.clear()
         # Calibration lags, so believe the forecast only to within the noise of what happened.
-        _, budget, accepted = self.steps[live].T
+        _, budget, accepted = self.steps[recent].T
         expected = np.interp(budget, self.budgets, self._forecast(self.way, *self.shape)).sum()
         realised = accepted.sum()
         noise = math.sqrt(realised * (1 + realised / len(accepted)) + 0.15)
