@@ -1,6 +1,6 @@
 """Where a step's time goes: the GPU's kernels, its idle share, and the host's functions.
 
-    python benchmarks/profile_step.py TARGET SPECULATIVE_CONFIG_JSON --clients 1 32
+python benchmarks/profile_step.py TARGET SPECULATIVE_CONFIG_JSON --clients 1 32
 """
 
 import argparse
@@ -71,7 +71,9 @@ def profile(llm, clients, params, count):
     with cProfile.Profile() as host:
         run(loop, count)
     pstats.Stats(host).strip_dirs().sort_stats("cumtime").print_stats(30)
-    llm.llm_engine.abort_request(list(llm.llm_engine.output_processor.request_states), internal=True)
+    llm.llm_engine.abort_request(
+        list(llm.llm_engine.output_processor.request_states), internal=True
+    )
 
 
 def main():

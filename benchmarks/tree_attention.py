@@ -11,13 +11,15 @@ from vllm.triton_utils import tl, triton
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-from vllm_dflash.model_executor.attention.paged import PROGRAMS_PER_UNIT
+from vllm_dflash.model_executor.attention.target import USUAL_ROWS
+from vllm_dflash.model_executor.forward import SHORT_CONTEXT
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
-from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, attend, plan_tiles, tuning_for
+from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, attend, plan_tiles
+from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
-LAYERS, PAGE = 12, 16  # each layer has its own cache, so that reads miss the L2 as they do in a model
+LAYERS, PAGE = 12, 16  # a cache for each layer, so that reads miss the L2 as in a model
 SHAPES = [(16, 3, 64), (8, 4, 128)]  # K/V heads, query heads for each, head size
-CASES = [(1, 32, 300), (1, 64, 300), (8, 16, 300), (32, 8, 300), (1, 32, 7000), (8, 16, 7000)]
+CASES = [(1, 64, 300), (8, 16, 300), (32, 8, 300), (128, 4, 300), (1, 32, 7000), (8, 16, 7000)]
 
 
 @triton.jit
@@ -63,9 +65,10 @@ class Case:
 
     def one_kernel(self, tuning=None):
         heads, group, size = self.shape
-        programs = PROGRAMS_PER_UNIT * torch.cuda.get_device_properties().multi_processor_count
-        tuning = tuning or tuning_for(self.nodes * group, size, 2)
-        tiles = plan_tiles(self.work, heads, group, tuning, programs)
+        units = torch.cuda.get_device_properties().multi_processor_count
+        each = USUAL_ROWS * group if self.context <= SHORT_CONTEXT else None
+        tuning = tuning or tuning_for(self.work.tokens * heads * group, each, 2 * size, units)
+        tiles = plan_tiles(self.work, heads, group, tuning)
         for cache in self.caches.transpose(2, 3):
             attend(self.out, self.query, cache, self.table, self.work, tiles, Layer(size**-0.5))
 
@@ -110,7 +113,9 @@ class Case:
 
 def main():
     torch.set_default_device("cuda")
-    print("| Heads | Requests | Nodes | Context | One kernel | Merged | Chain |\n" + "|---" * 7 + "|")
+    print(
+        "| Heads | Requests | Nodes | Context | One kernel | Merged | Chain |\n" + "|---" * 7 + "|"
+    )
     for heads, group, size in SHAPES:
         for load in CASES:
             case = Case(*load, heads, group, size)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.kernels.world import PAGE, World
-from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, Tuning, attend, plan_tiles
+from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, attend, plan_tiles
+from vllm_dflash.spec_decode.kernels.tuning import Tuning
 
 pytestmark = pytest.mark.gpu
 HEADS, GROUP, LENGTHS = 2, 3, [64, 1, 9, 0, 23]
@@ -75,7 +76,7 @@ def test_rows_attend_as_their_masks_say(device, case):
     work = Pass(
         world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query), shared
     )
-    tiles = plan_tiles(work, HEADS, GROUP, Tuning(64, 32, 32), 48 * ("split" in case))
+    tiles = plan_tiles(work, HEADS, GROUP, Tuning(64, 32, 32, 4, 2, 48 * ("split" in case)))
     for _ in range(1 + ("split" in case)):  # the next layer reuses the split's counters
         out = torch.full_like(query, torch.nan)
         attend(out, query, cache, world.table, work, tiles, layer)

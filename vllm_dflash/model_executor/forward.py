@@ -1,5 +1,6 @@
 """The target's forward pass on fixed buffers, with one graph per shape."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,16 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
 
 from vllm_dflash.model_executor.attention.recurrence import Recurrence
-from vllm_dflash.model_executor.attention.target import Shape, TargetAttention
+from vllm_dflash.model_executor.attention.target import Kernel, Shape, TargetAttention
 from vllm_dflash.model_executor.graphs import Graphs
 from vllm_dflash.model_executor.sizes import padded
 from vllm_dflash.spec_decode.policy.plan import Limits
 
 if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
+
+# Up to these, our attention kernel's small tiles win.
+SHORT_CONTEXT, SHORT_PROMPT = 1024, 512
 
 
 class Forward:
@@ -35,21 +39,28 @@ class Forward:
         if runner.use_aux_hidden_state_outputs:
             self.hidden = features.new_zeros(len(features), runner.model_config.get_hidden_size())
 
-    def shape(self, tokens: int, longest: int, tree: bool = False) -> Shape | None:
-        """The shape that serves a step, if it is not too large."""
+    def shape(
+        self, tokens: int, longest: int, tree: bool = False, context: float = math.inf
+    ) -> Shape | None:
+        """The shape that serves a step, if it is not too large. `context` is the mean."""
         size = padded(self.limits.token_sizes, tokens)
         if size is None:
             return None
+        short = context <= SHORT_CONTEXT and longest <= SHORT_PROMPT
+        if tree or (short and self.attention.takes_chains):
+            return Shape(size, size, Kernel.SHORT if short else Kernel.LONG)
         decode = self.limits.reach + 1
         # FlashAttention sizes its tiles for the longest request, so prompts get their own graphs.
-        short = longest <= decode and not tree and size <= self.limits.max_requests * decode
-        return Shape(size, min(decode, size) if short else size, tree)
+        decoding = longest <= decode and size <= self.limits.max_requests * decode
+        return Shape(size, min(decode, size) if decoding else size)
 
     def shapes(self) -> Iterator[Shape]:
-        for size in reversed(self.limits.token_sizes):
-            trees = [True] if self.limits.tree_nodes and size <= self.limits.tree_tokens else []
-            kinds = [(size, False), (1, False), *((size, tree) for tree in trees)]
-            yield from filter(None, dict.fromkeys(self.shape(size, *kind) for kind in kinds))
+        limits, length = self.limits, self.runner.max_model_len
+        for size in reversed(limits.token_sizes):
+            trees = {False, bool(limits.tree_nodes) and size <= limits.tree_tokens}
+            steps = [(1, tree, context) for tree in sorted(trees) for context in (0, length)]
+            steps += [(size, False), (1, False)]
+            yield from filter(None, dict.fromkeys(self.shape(size, *step) for step in steps))
 
     def embed(self, tokens: int) -> None:
         """A multimodal target takes embeddings, for text too."""
@@ -59,7 +70,7 @@ class Forward:
         runner, rows, tokens = self.runner, self.attention.rows, shape.tokens
         metadata = self.attention.metadata(shape)
         if self.recurrence is not None:
-            metadata |= self.recurrence.metadata(tokens, shape.tree)
+            metadata |= self.recurrence.metadata(tokens, shape.kernel is not Kernel.BACKEND)
         embeds = (
             runner.model_state.dummy_inputs_embeds(tokens) if runner.uses_inputs_embeds else None
         )

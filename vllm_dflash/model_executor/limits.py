@@ -73,6 +73,8 @@ def capture_obstacle(runner: "Runner") -> str | None:
 
 
 def tree_obstacle(runner: "Runner") -> str | None:
+    if runner.compilation_config.pass_config.fuse_attn_quant:
+        return "attention fused with quantisation"
     layers = runner.compilation_config.static_forward_context
     for group in target_groups(runner):
         for name in group.layer_names if isinstance(group.kv_cache_spec, AttentionSpec) else ():

@@ -53,9 +53,11 @@ class CapturedStep:
         drafts = int(np.count_nonzero(reach))
         budget = plan.rows - decoding if drafts else 0
         longest = max(int(fixed.max()), plan.width if drafts else 1)
-        shape = self.forward.shape(int(fixed.sum()) + budget, longest, plan.tree and drafts > 0)
-        assert shape is not None
         states, misses = self.runner.req_states, graphs.misses
+        context = int(states.num_computed_tokens_np[rows].sum()) / len(rows)
+        tokens = int(fixed.sum()) + budget
+        shape = self.forward.shape(tokens, longest, plan.tree and drafts > 0, context)
+        assert shape is not None
         emits = states.num_computed_prefill_tokens[rows] + fixed >= states.prefill_len.np[rows]
         header = Header(tokens=shape.tokens, budget=budget, max_len=self.runner.max_model_len)
         filtered = sampling.filters(self.drafting.sampling, rows)

@@ -14,11 +14,11 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels import attention
+from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
 # Their caches are [pages, heads, page size, K and V].
 BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
 CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
-PROGRAMS_PER_UNIT = 2
 
 
 def obstacle(layer: Any) -> str | None:
@@ -37,6 +37,17 @@ def obstacle(layer: Any) -> str | None:
     return None
 
 
+def outruns_backend(layer: Any) -> bool:
+    """Whether our kernel is known to be the faster for this layer's chains at short contexts."""
+    return (
+        obstacle(layer) is None
+        and current_platform.is_cuda()
+        and current_platform.is_device_capability(90)
+        and layer.head_size <= 128
+        and not layer.kv_cache_dtype.startswith("fp8")
+    )
+
+
 def page_table(group: AttentionGroup, tables: BlockTables) -> PageTable:
     size = tables.block_sizes[group.kv_cache_group_id]
     stride = group.kernel_block_stride * (group.kernel_block_size or 0)
@@ -49,7 +60,7 @@ class RowMetadata:
 
     work: attention.Pass
     table: PageTable
-    rows_each: int  # a request's usual number of rows
+    rows_each: int | None  # a request's usual number of rows; None for trees over long contexts
     causal: bool = False
     tiles: dict[tuple[int, int, int], attention.Tiles] = field(default_factory=dict)
 
@@ -60,9 +71,10 @@ def _attend(
     work, (_, q_heads, size), heads = metadata.work, query.shape, cache.shape[1]
     shape = heads, q_heads // heads, size
     if shape not in metadata.tiles:
-        tuning = attention.tuning_for(metadata.rows_each * shape[1], size, output.element_size())
-        programs = PROGRAMS_PER_UNIT * current_platform.num_compute_units(query.device.index)
-        metadata.tiles[shape] = attention.plan_tiles(work, *shape[:2], tuning, programs)
+        each = metadata.rows_each and metadata.rows_each * shape[1]
+        units = current_platform.num_compute_units(query.device.index)
+        tuning = tuning_for(work.tokens * q_heads, each, size * output.element_size(), units)
+        metadata.tiles[shape] = attention.plan_tiles(work, *shape[:2], tuning)
     descales: tuple[Tensor | None, ...] = (None, None, None)
     if impl.kv_cache_dtype.startswith("fp8"):
         cache = cache.view(current_platform.fp8_dtype())

@@ -1,6 +1,7 @@
 """Attention metadata for the target's captured passes, built on the device from fixed buffers."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,7 +9,12 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_dflash.model_executor.attention.paged import RowMetadata, page_table, route
+from vllm_dflash.model_executor.attention.paged import (
+    RowMetadata,
+    outruns_backend,
+    page_table,
+    route,
+)
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
 from vllm_dflash.spec_decode.kernels.attention import Pass
@@ -18,9 +24,15 @@ from vllm_dflash.spec_decode.kernels.paging import gather_tables, map_slots
 if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
 
-TREE_ROWS = 16  # a tree's usual size
+USUAL_ROWS = 4  # per request, where there are enough requests for it to matter
 # FlashAttention keeps a float32 output per token and split; a large step needs few splits.
 SPLIT_TOKENS = 4096
+
+
+class Kernel(Enum):
+    BACKEND = auto()  # vLLM's, for chains
+    SHORT = auto()  # ours, tuned for short contexts
+    LONG = auto()  # ours, for trees over long contexts
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +41,7 @@ class Shape:
 
     tokens: int
     longest: int  # the most rows of one request
-    tree: bool = False
+    kernel: Kernel = Kernel.BACKEND
 
 
 def target_groups(runner: "Runner") -> list[AttentionGroup]:
@@ -52,8 +64,13 @@ class TargetAttention:
         ]
         self.movers = []
         layers = runner.compilation_config.static_forward_context
+        own = [layers[name] for group in self.groups for name in group.layer_names]
+        # Fusing a quantisation into attention takes the back end's kernel.
+        fused = runner.compilation_config.pass_config.fuse_attn_quant
+        self.takes_chains = not fused and all(map(outruns_backend, own))
+        if tree_requests or self.takes_chains:
+            route(own)
         for group in self.groups if tree_requests else ():
-            route(layers[name] for name in group.layer_names)
             caches = [layers[name].kv_cache for name in group.layer_names]
             self.movers.append(Mover(caches, page_table(group, self.tables)))
 
@@ -73,19 +90,27 @@ class TargetAttention:
         return build_slot_mappings_by_layer(mappings, self.runner.kv_cache_config)
 
     def metadata(self, shape: Shape) -> dict[str, Any]:
-        return self._for_trees(shape.tokens) if shape.tree else self._for_chains(shape)
+        return self._for_backend(shape) if shape.kernel is Kernel.BACKEND else self._for_ours(shape)
 
-    def _for_trees(self, tokens: int) -> dict[str, Any]:
-        batch, rows, requests = self.batch, self.rows, min(tokens, self.tree_requests)
+    def _for_ours(self, shape: Shape) -> dict[str, Any]:
+        batch, rows, tokens, short = (
+            self.batch,
+            self.rows,
+            shape.tokens,
+            shape.kernel is Kernel.SHORT,
+        )
+        requests = min(tokens, batch.max_requests if short else self.tree_requests)
         work = Pass(rows, rows.query_start, batch.row, batch.requests, requests, tokens)
         by_layer = {}
         for group in self.groups:
-            metadata = RowMetadata(work, page_table(group, self.tables), TREE_ROWS)
+            metadata = RowMetadata(
+                work, page_table(group, self.tables), USUAL_ROWS if short else None
+            )
             by_layer |= dict.fromkeys(group.layer_names, metadata)
         return by_layer
 
-    def _for_chains(self, shape: Shape) -> dict[str, Any]:
-        """The back end's own, whose builder runs inside the graph."""
+    def _for_backend(self, shape: Shape) -> dict[str, Any]:
+        """The back end's builder runs inside the graph."""
         runner, rows, tokens = self.runner, self.rows, shape.tokens
         requests = min(tokens, self.batch.max_requests)
         by_cache: list[list[AttentionGroup]] = [[] for _ in runner.attn_groups]

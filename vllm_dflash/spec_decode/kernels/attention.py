@@ -13,24 +13,11 @@ from vllm.triton_utils import tl, triton
 
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
 from vllm_dflash.spec_decode.kernels.paging import slot_of
+from vllm_dflash.spec_decode.kernels.tuning import Tuning
 
-MAX_SPLITS = 16
+MAX_SPLITS = tl.constexpr(16)
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(1 << 30)
-
-
-class Tuning(NamedTuple):
-    block_m: int
-    block_n: int
-    split_keys: int  # fewer keys are not worth a program of their own
-    warps: int = 4
-    stages: int = 2
-
-
-def tuning_for(pairs: int, head_size: int, itemsize: int) -> Tuning:
-    """`pairs` is the usual number of (token, query head) pairs per request and K/V head."""
-    block_m = min(max(triton.next_power_of_2(pairs), 16), 64)
-    return Tuning(block_m, min(max(16384 // (head_size * itemsize), 32), 128), 512)
 
 
 @dataclass(frozen=True)
@@ -57,8 +44,7 @@ class Layer(NamedTuple):
 @triton.jit(do_not_specialize=["bound", "size", "splittable"])
 def _plan(
     entries, query_start, state_rows, requests, bound, size, splittable,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, MAX_SPLITS: tl.constexpr,
-    REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     request = tl.arange(0, REQUESTS)
     real = request < tl.minimum(tl.load(requests), bound)
@@ -78,6 +64,25 @@ def _plan(
     tl.store(at + 1, tl.load(query_start + owner + 1, used, 0) * GROUP, mask=inside)
     tl.store(at + 2, tl.load(state_rows + owner, used, 0), mask=inside)
     tl.store(at + 3, entry % splits * 256 + splits, mask=inside)
+
+
+@triton.jit
+def _merge(parts, stride, splits, BLOCK_M: tl.constexpr, PADDED: tl.constexpr):
+    """Sum a tile's parts in a fixed order, so that the result repeats exactly."""
+    lane, part = tl.arange(0, BLOCK_M), tl.arange(0, MAX_SPLITS)[:, None]
+    cells, tail = lane[:, None] * PADDED + tl.arange(0, PADDED)[None, :], BLOCK_M * PADDED + lane
+    tails = parts + part * stride + tail[None, :]
+    tops = tl.load(tails, part < splits, -1e30, cache_modifier=".cg")
+    totals = tl.load(tails + BLOCK_M, part < splits, 0.0, cache_modifier=".cg")
+    top = tl.max(tops, axis=0)
+    mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
+    UNROLL: tl.constexpr = 4 if BLOCK_M * PADDED <= 4096 else 2  # loads in flight together
+    for first in range(0, splits, UNROLL):
+        for i in tl.static_range(UNROLL):
+            at, there = parts + (first + i) * stride, first + i < splits
+            gain = tl.exp2(tl.load(at + tail, there, -1e30, cache_modifier=".cg") - top)
+            mixed += gain[:, None] * tl.load(at + cells, there, 0.0, cache_modifier=".cg")
+    return mixed, top, tl.sum(totals * tl.exp2(tops - top[None, :]), axis=0)
 
 
 @triton.jit
@@ -103,6 +108,7 @@ def _attend(
     q = tl.load(query + q_at + dim[None, :], live[:, None] & wide, 0.0).to(out.dtype.element_ty)
     place, base = tl.load(places + row, live, -1), tl.load(bases + row, live, 0)
     mask = tl.load(masks + row, live, 0)
+    near, far = mask.to(tl.int32)[:, None], (mask >> 32).to(tl.int32)[:, None]
     if CAUSAL:
         base = tl.minimum(base, place + 1)
     window = WINDOW if WINDOW > 0 else FAR
@@ -146,7 +152,7 @@ def _attend(
         score *= LOG2_E
         if (at < clear_from) | (at + BLOCK_N > clear_to):
             ahead = key[None, :] - base[:, None]
-            kin = (ahead < 64) & ((mask[:, None] >> (ahead & 63).to(tl.int64)) & 1 != 0)
+            kin = (ahead < 64) & ((tl.where(ahead < 32, near, far) >> (ahead & 31)) & 1 != 0)
             seen = ((ahead < 0) | kin) & (key[None, :] >= oldest[:, None]) & held[None, :]
             score = tl.where(seen, score, float("-inf"))
         higher = tl.maximum(top, tl.max(score, axis=1))
@@ -167,18 +173,7 @@ def _attend(
         if tl.atomic_add(arrivals + leader, 1, sem="acq_rel") != splits - 1:
             return
         tl.store(arrivals + leader, 0)
-        top = tl.full((BLOCK_M,), -1e30, tl.float32)
-        total = tl.zeros((BLOCK_M,), tl.float32)
-        mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
-        for other in range(splits):  # in a fixed order, so that the sum repeats exactly
-            theirs = partials + (leader + other * HEADS) * PART
-            their_top = tl.load(theirs + tail, cache_modifier=".cg")
-            higher = tl.maximum(top, their_top)
-            gain, fade = tl.exp2(their_top - higher), tl.exp2(top - higher)
-            total = total * fade + gain * tl.load(theirs + tail + BLOCK_M, cache_modifier=".cg")
-            mixed *= fade[:, None]
-            mixed += gain[:, None] * tl.load(theirs + cells, cache_modifier=".cg")
-            top = higher
+        mixed, top, total = _merge(partials + leader * PART, HEADS * PART, splits, BLOCK_M, PADDED)
 
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + q_head, live, 0.0).to(tl.float32) * LOG2_E - top)
@@ -201,14 +196,13 @@ class Pass(NamedTuple):
     window: Tensor | None = None  # applies to every layer
 
 
-def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning, programs: int) -> Tiles:
-    """`programs` is how many fill the card."""
-    splittable = max(programs // heads, 1)
+def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning) -> Tiles:
+    splittable = max(tuning.programs // heads, 1)
     size = max(work.tokens * group // tuning.block_m + work.requests, splittable)
     entries = work.count.new_empty(size, 4)
     _plan[(triton.cdiv(size, 16),)](
         entries, work.query_start, work.state_rows, work.count, work.requests, size, splittable,
-        group, tuning.block_m, MAX_SPLITS, triton.next_power_of_2(len(work.state_rows)), 16,
+        group, tuning.block_m, triton.next_power_of_2(len(work.state_rows)), 16,
     )  # fmt: skip
     return Tiles(entries, entries.new_zeros(splittable * heads), splittable, tuning)
 

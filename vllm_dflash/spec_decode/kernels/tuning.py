@@ -1,0 +1,30 @@
+"""Tile sizes for our attention kernel. `benchmarks/tree_attention.py` times them."""
+
+from typing import NamedTuple
+
+from vllm.triton_utils import triton
+
+
+class Tuning(NamedTuple):
+    block_m: int  # (token, query head) pairs
+    block_n: int  # keys
+    split_keys: int  # fewer are not worth a program of their own
+    warps: int
+    stages: int
+    programs: int  # that fill the card
+
+
+def tuning_for(pairs: int, pairs_each: int | None, head_bytes: int, units: int) -> Tuning:
+    """For a pass with `pairs` (token, query head) pairs on a card with `units` multiprocessors.
+
+    `pairs_each` is a request's usual number for one K/V head, or None for trees over long contexts.
+    """
+    keys = min(max(16384 // head_bytes, 32), 128)
+    if pairs_each is None:  # reading the keys is what costs, so read them for many rows at once
+        return Tuning(64, keys, 256, 4, 2, 2 * units)
+    block_m = min(max(triton.next_power_of_2(pairs_each), 16), 32)
+    if pairs <= 64 * units:  # one wave of programs, so the time is that of the longest
+        return Tuning(block_m, keys, keys, 4, 2, 3 * units)
+    # Small programs, so that many are resident and hide each other's waits for memory.
+    warps = 2 if block_m * head_bytes <= 2048 else 4
+    return Tuning(block_m, min(keys, 64), 256, warps, 3, 6 * units)
