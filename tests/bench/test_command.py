@@ -146,3 +146,16 @@ def test_real_engines(tmp_path):
     plain, drafted = (m.timing for m in Results.load(tmp_path / "results.json").measurements)
     assert plain.tokens_per_step == 1 < drafted.tokens_per_step
     assert [plain.checksums[n] for n in (0, 1)] == [drafted.checksums[n] for n in (0, 1)]
+
+
+def test_a_contender_can_be_kept_to_some_loads(fake, tmp_path):
+    arguments = [*lineup(tmp_path, other={}), "--clients", 1, 2, "--passes=1"]
+    with pytest.raises(ValueError, match="'typo' is not one of plain, other"):
+        bench(*arguments, "--only=typo=1")
+    assert bench(*arguments, "--only=other=2") == 0
+    measured = Results.load(tmp_path / "out/results.json").measurements
+    assert [(m.contender, *m.cell.clients) for m in measured] == [
+        ("plain", 1),
+        ("plain", 2),
+        ("other", 2),
+    ]

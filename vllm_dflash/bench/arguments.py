@@ -50,6 +50,11 @@ def _named_json(text: str) -> tuple[str, dict[str, Any]]:
     return name, _json_object(arguments)
 
 
+def _named_clients(text: str) -> tuple[str, list[tuple[int, ...]]]:
+    name, _, loads = text.partition("=")
+    return name, [_clients(load) for load in loads.split(",")]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", nargs="?", metavar="TARGET", help="a model's folder or hub name")
@@ -75,6 +80,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='one more contender, as LLM(...) arguments and an optional "group"',
     )
     add("--engine-args", type=_json_object, default={}, metavar="JSON", help="for every LLM(...)")
+    add(
+        "--only",
+        type=_named_clients,
+        action="append",
+        default=[],
+        metavar="NAME=N,N",
+        help="run this contender at only these of --clients",
+    )
 
     add = parser.add_argument_group("load").add_argument
     add("--prompts", type=Path, metavar="FILE", help="JSONL or text (default: a built-in set)")

@@ -52,6 +52,7 @@ def _benchmark(args: argparse.Namespace) -> int:
     drafters = [_stock_drafter(model) for model in args.drafters]
     lineup = Lineup(args.target, drafters, max(map(max, args.clients)), args.engine_args)
     contenders = lineup.choose(args.contenders, args.add)
+    _restrict(contenders, dict(args.only))
     sizes = _size_engines(contenders, args.kv_cache_gb, card)
     out = _new_folder(args.out or Path(time.strftime("bench-%Y%m%d-%H%M%S")))
     (out / "logs").mkdir()
@@ -82,6 +83,14 @@ def _benchmark(args: argparse.Namespace) -> int:
     if results.ended == "interrupted":
         return 130
     return int(any(c.failure for c in contenders) or not results.measurements)
+
+
+def _restrict(contenders: list[Contender], only: dict[str, list[tuple[int, ...]]]) -> None:
+    names = [contender.name for contender in contenders]
+    if unknown := sorted(only.keys() - names):
+        raise ValueError(f"--only: {unknown[0]!r} is not one of {', '.join(names)}")
+    for contender in contenders:
+        contender.only = only.get(contender.name)
 
 
 def _stock_drafter(model: str) -> StockDrafter:

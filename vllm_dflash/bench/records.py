@@ -59,8 +59,12 @@ class Contender(msgspec.Struct):
     group: str  # best stock is taken among contenders of one group and target
     arguments: dict[str, Any]  # of `LLM(...)`
     profile_context: int | None = None  # for stock's adaptive verification; None: its default
+    only: list[tuple[int, ...]] | None = None  # the loads that it runs; None: all
     startup: Startup | None = None
     failure: Failure | None = None
+
+    def runs(self, cell: Cell) -> bool:
+        return self.only is None or cell.clients in self.only
 
 
 class Timing(msgspec.Struct):

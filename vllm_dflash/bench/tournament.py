@@ -127,7 +127,8 @@ class Tournament:
                 # Each pass has another contender go first, on the coolest card.
                 for engine in self.engines[repeat:] + self.engines[:repeat]:
                     try:
-                        self._measure(engine, cell, repeat)
+                        if engine.contender.runs(cell):
+                            self._measure(engine, cell, repeat)
                     except EngineFailure as error:
                         self._fail(engine, f"{cell}: {error}")
 
