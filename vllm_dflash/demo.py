@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "drafter", metavar="DRAFTER", nargs="?", help="default: the one that serving would pick"
     )
     parser.add_argument("--prompt", action="append", help="ask this instead; may be repeated")
-    parser.add_argument("--max-tokens", type=int, help="per answer (default: 256; emulated, 40)")
+    parser.add_argument("--max-tokens", type=int, help="per answer (default: 256; emulated, 28)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     llm = start(args.target or (EMULATED_TARGET if emulated else GPU_TARGET), args.drafter)
     for prompt in args.prompt or PROMPTS:
         print(f"\n> {prompt}")
-        for text in stream(llm, prompt, args.max_tokens or (40 if emulated else 256)):
+        for text in stream(llm, prompt, args.max_tokens or (28 if emulated else 256)):
             print(text, end="", flush=True)
         print()
     print(f"\n{report(llm)}")
@@ -64,10 +64,13 @@ def start(target: str, drafter: str | None) -> "LLM":
 
     from vllm_dflash.settings import settings_of
 
+    speculation: dict[str, Any] = {"method": "dflash_adaptive", "model": drafter}
+    if emulator.enabled() and drafter is None:
+        speculation["num_speculative_tokens"] = 3  # on a CPU, no verified token comes free
     llm = LLM(
         target,
-        speculative_config={"method": "dflash_adaptive", "model": drafter},
-        max_model_len=-1,  # as long as fits
+        speculative_config=speculation,
+        max_model_len=512 if emulator.enabled() else -1,  # -1: as long as fits
         max_num_seqs=1,  # fewer graphs to capture
         disable_log_stats=False,
         use_tqdm_on_load=False,
