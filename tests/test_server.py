@@ -1,0 +1,80 @@
+"""`vllm serve` with our one setting, driven through the examples."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support import EMULATED, drafter, prompts, reference_logprobs, target
+from tests.support.reference import rounding
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+START_TIMEOUT_S = 600
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def server():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = [f"--port={port}", "--max-model-len=128", "--max-num-seqs=1"]
+    flags += [f"--speculative-config.model={drafter('dflash')}"]
+    flags += ["--speculative-config.method=dflash_adaptive"]
+    flags += ["--speculative-config.speculator_options.policy=fixed"]
+    if not EMULATED:
+        flags += ["--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.04"]
+    # The variable alone must be enough, so drop what it has already arranged in this process.
+    arranged = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES") if EMULATED else ()
+    env = {name: value for name, value in os.environ.items() if name not in arranged}
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    process = psutil.Popen([EXAMPLES / "serve.sh", target("qwen3"), *flags], env=env)
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
+        ) as http:
+            wait_until_up(http, process)
+            yield http
+    finally:
+        if process.poll() is None:
+            family = [process, *process.children(recursive=True)]
+            process.terminate()
+            for survivor in psutil.wait_procs(family, timeout=10)[1]:
+                survivor.kill()
+
+
+def wait_until_up(http, process):
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            return http.get("/health").raise_for_status()
+        except httpx.TransportError:
+            time.sleep(0.5)
+    pytest.fail("the server did not start: see its output")
+
+
+def test_completion_matches_transformers_and_uses_drafts(server):
+    inputs = prompts(4, 13, 30)
+    request = dict(prompt=inputs, temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
+    reply = server.post("/v1/completions", json=request | {"return_token_ids": True})
+    for prompt, choice in zip(inputs, reply.raise_for_status().json()["choices"], strict=True):
+        rows = reference_logprobs("qwen3", prompt + choice["token_ids"])[len(prompt) - 1 : -1]
+        best = rows.max(-1).values.tolist()
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(best, abs=rounding("qwen3"))
+
+    metrics = server.get("/metrics").text.splitlines()
+    (accepted,) = (m for m in metrics if m.startswith("vllm:spec_decode_num_accepted_tokens_total"))
+    assert float(accepted.split()[-1]) > 0
+
+
+def test_example_client_streams_a_chat(server):
+    command = [sys.executable, EXAMPLES / "client.py", "Hello", str(server.base_url.join("/v1"))]
+    answer = subprocess.check_output(command, text=True, env=os.environ | {"no_proxy": "127.0.0.1"})
+    assert "a" in answer or "b" in answer  # the tiny target's favoured tokens
