@@ -70,7 +70,8 @@ class MatchingSampler(RejectionSampler):
         expanded_local_pos: Tensor,
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        picks, processed = self.sampler.sample(
+        # Not the sampler's own `sample`, which may draw other noise than the drafts did.
+        processed = self.sampler.apply_sampling_params(
             logits,
             expanded_idx_mapping,
             idx_mapping,
@@ -79,7 +80,17 @@ class MatchingSampler(RejectionSampler):
             draft_sampled,
             expanded_local_pos,
             seq_lens_upper_bound_np,
-            return_logprobs=self.sampler.get_logprobs_dims(idx_mapping_np) is not None,
+        )
+        states = self.sampler.sampling_states
+        picks = gumbel_sample(
+            processed,
+            expanded_idx_mapping,
+            states.temperature.gpu,
+            states.seeds.gpu,
+            pos,
+            apply_temperature=False,
+            is_drafting=False,
+            use_fp64=self.sampler.use_fp64_gumbel,
         )
         width = self.num_speculative_steps + 1
         sampled, num_sampled = match_chains(picks, draft_sampled, cu_num_logits, width)
