@@ -12,7 +12,9 @@ from vllm.triton_utils import tl, triton
 
 from vllm_dflash.spec_decode.kernels.paging import request_of
 
-ROWS, CHANNELS = 8, 256  # of one program
+# Of one program.
+TRACED_ROWS = 128
+CHANNELS, ELEMENTS = 256, 2048
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,11 @@ def trace_ancestry(
     parents: Tensor | None,  # [tokens]: a row, or -1 for a request's first. None for chains
 ) -> None:
     """Fill `ancestry`, once for all the layers of a step."""
-    _trace[(triton.cdiv(len(positions), ROWS),)](
+    _trace[(triton.cdiv(len(positions), TRACED_ROWS),)](
         ancestry.sources, ancestry.blocks, states.tables, states.columns, states.accepted,
         state_rows, query_start, positions, parents, states.table_stride, ancestry.blocks.stride(0),
         len(state_rows), len(positions), GROUPS=len(states.tables),
-        HISTORY=ancestry.sources.shape[1], STEPS=len(state_rows).bit_length(), ROWS=ROWS,
+        HISTORY=ancestry.sources.shape[1], STEPS=len(state_rows).bit_length(), ROWS=TRACED_ROWS,
     )  # fmt: skip
 
 
@@ -133,8 +135,10 @@ def convolve(
     """C * conv(B * x)."""
     tokens, dim = len(projected), len(weight)
     out = torch.empty(tokens, dim, dtype=projected.dtype, device=projected.device)
-    _convolve[(triton.cdiv(tokens, ROWS), triton.cdiv(dim, CHANNELS))](
+    channels = min(CHANNELS, triton.next_power_of_2(dim))
+    rows = ELEMENTS // channels
+    _convolve[(triton.cdiv(tokens, rows), triton.cdiv(dim, channels))](
         out, inputs, projected.contiguous(), weight, bias, state, sources, blocks, *state.stride(),
-        tokens, DIM=dim, HISTORY=sources.shape[1], ROWS=ROWS, CHANNELS=CHANNELS,
+        tokens, DIM=dim, HISTORY=sources.shape[1], ROWS=rows, CHANNELS=channels,
     )  # fmt: skip
     return out

@@ -1,0 +1,206 @@
+"""LFM2's convolution state is that of the last accepted token, whatever came before."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from tests.hybrids import models
+from tests.hybrids.traffic import (
+    SMALL,
+    change_plans,
+    greedy,
+    resume_from_cache,
+    run_out_of_blocks,
+)
+from tests.support import (
+    assert_matches_transformers,
+    drafter,
+    forked,
+    generate,
+    prompts,
+    scheduler,
+    shared_engine,
+    speculation,
+    start,
+    target,
+    worker,
+)
+
+TREES = dict(options={"tree": 7}, **SMALL)
+captured = shared_engine("lfm2", "dspark", enable_prefix_caching=True, **TREES)
+
+
+@pytest.mark.gpu
+@captured
+def test_chains_and_trees_replay_graphs_and_feed_the_prefix_cache(llm):
+    outputs, steps = change_plans(llm, "lfm2", tokens=24)
+    assert any(step.plan.tree and max(step.accepted, default=0) > 1 for step in steps)
+    assert any(len(set(step.verified)) > 1 for step in steps)
+    plans = worker(llm).speculation_summary()["plans"]
+    assert {plan["captured"] for plan in plans if not plan["missed_graph"]} == {True, False}
+    resume_from_cache(llm, "lfm2", outputs)
+
+
+@captured
+@pytest.mark.parametrize("params", [{}, {"min_tokens": 1}], ids=["captured", "general"])
+def test_graphs_save_the_checkpoint_inside_a_prompt(llm, params):
+    inputs = prompts(37, seed=5 + len(params))
+    generate(llm, inputs, max_tokens=1, **params)
+    (output,) = generate(llm, inputs, max_tokens=1)
+    assert output.num_cached_tokens == 32
+    assert_matches_transformers([output], "lfm2")
+
+
+@captured
+def test_preemption(llm):
+    run_out_of_blocks(llm, "lfm2")
+
+
+@captured
+def test_taps_are_the_layers_outputs(llm):
+    from tests.support.reference import load
+
+    (prompt,) = prompts(7, seed=3)
+    generate(llm, [prompt], max_tokens=1)
+    want = load(target("lfm2"))(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    taps = worker(llm).model_runner.general.features[:7]
+    torch.testing.assert_close(taps, torch.cat(want[1:4], -1)[0], atol=1e-4, rtol=1e-4)
+
+
+@forked
+def test_experts_with_rows_and_blocks_above_256():
+    from vllm.v1.worker import gpu_worker
+
+    gpu_worker.warmup_kernels = lambda *args, **kwargs: None  # would run 300 requests
+    sizes = dict(max_num_seqs=300, max_num_active_seqs=4, max_num_batched_tokens=300)
+    llm = start("lfm2_moe", "dflash", enforce_eager=True, **TREES | sizes)
+    pool = scheduler(llm).kv_cache_manager.block_pool
+    pool.get_new_blocks(300)
+    change_plans(llm, "lfm2_moe")
+    runner = worker(llm).model_runner
+    rows = runner.step.batch.row[:1].long()
+    assert rows > 256 and all(t.gpu[rows, 0] > 256 for t in runner.block_tables.block_tables)
+    run_out_of_blocks(llm, "lfm2_moe")
+
+
+@forked
+def test_eagle_on_a_longer_convolution_with_a_bias():
+    longer = target("lfm2", conv_L_cache=4, conv_bias=True)
+    spec = {"num_speculative_tokens": 3}
+    llm = start(
+        longer, "eagle3", spec=spec, enforce_eager=True, enable_prefix_caching=True, **TREES
+    )
+    outputs, _ = change_plans(llm, longer)
+    resume_from_cache(llm, longer, outputs)
+
+
+copying = shared_engine("lfm2_moe", enforce_eager=True, **SMALL)
+
+
+@copying
+def test_copying_with_no_drafter(llm):
+    change_plans(llm, "lfm2_moe", tokens=24)
+
+
+@copying
+def test_a_request_holds_one_state_block(llm):
+    engine, core = llm.llm_engine, scheduler(llm)
+    engine.add_request("one", {"prompt_token_ids": prompts(5)[0]}, greedy(max_tokens=3))
+    engine.step()
+    (request,) = core.running
+    held = core.kv_cache_manager.get_block_ids(request.request_id)
+    assert len(held) > 1 and all(len(blocks) == 1 for blocks in held)
+    while engine.has_unfinished_requests():
+        engine.step()
+
+
+@copying
+def test_output_is_wrong_if_the_commit_keeps_rejected_drafts(llm):
+    step = worker(llm).model_runner.step
+
+    def keep_all(requests):
+        rows = step.rows.query_start.diff()[:requests]
+        step.recurrence.commit_chains(rows - step.batch.fixed[:requests] + 1)
+
+    patched = mock.patch.object(step.recurrence, "commit", keep_all)
+    with patched, pytest.raises(AssertionError, match="after a prompt"):
+        change_plans(llm, "lfm2_moe", lengths=(1, 13))
+
+
+@copying
+def test_classes_are_stock_under_other_methods(llm):
+    from vllm_dflash.model_executor.models import lfm2_text
+
+    ours, config = lfm2_text.TappedLfm2Moe, llm.llm_engine.vllm_config
+    shape = ours.get_mamba_state_shape_from_config
+    assert shape(config) == ((2 + config.num_speculative_tokens, 64),)
+    with mock.patch.object(config, "speculative_config", None):
+        assert shape(config) == ((2, 64),)
+        with mock.patch.object(ours, "stock") as stock:
+            assert ours(vllm_config=config) is stock.return_value
+
+
+def start_general():
+    os.environ["VLLM_COMPUTE_NANS_IN_LOGITS"] = "1"  # as LoRA would, rules the captured step out
+    options = {"widths": [1, 2, 5], "copy": False}
+    return start("lfm2", "dspark", options=options, enable_prefix_caching=True, **SMALL)
+
+
+general = shared_engine(start_general)
+
+
+@general
+def test_general_step_replays_a_graph_for_each_width(llm):
+    outputs, _ = change_plans(llm, "lfm2", tokens=24)
+    summary = worker(llm).speculation_summary()
+    assert set(summary["widths"]) == {1, 2, 5}
+    assert not any(
+        p["captured"] or p["missed_graph"] and not p["prefill"] for p in summary["plans"]
+    )
+    resume_from_cache(llm, "lfm2", outputs)
+
+
+@general
+def test_full_width_prompt_beside_a_request_that_stops_drafting(llm):
+    from vllm_dflash.spec_decode.policy.plan import Plan
+
+    engine, policy, outputs = llm.llm_engine, scheduler(llm).speculation, []
+    plans = iter([Plan(4, 5), Plan()] * 50)
+    engine.add_request("long", {"prompt_token_ids": prompts(9)[0]}, greedy(max_tokens=12))
+    with mock.patch.object(policy, "plan", lambda load: next(plans)):
+        for seed in range(50):
+            outputs += [output for output in engine.step() if output.finished]
+            if not engine.has_unfinished_requests():
+                break
+            if all(output.request_id != "long" for output in outputs):
+                prompt = {"prompt_token_ids": prompts(5, seed=seed)[0]}
+                engine.add_request(f"{seed}", prompt, greedy(max_tokens=1))
+    assert_matches_transformers(outputs, "lfm2")
+
+
+@general
+def test_output_is_wrong_if_the_general_step_ignores_acceptance(llm):
+    state = worker(llm).model_runner.model_state
+    patched = mock.patch.object(state, "postprocess_state", lambda *args: None)
+    with patched, pytest.raises(AssertionError, match="after a prompt"):
+        change_plans(llm, "lfm2", seed=1, lengths=(1, 13))
+
+
+@forked
+def test_image():
+    from PIL import Image
+
+    from tests.support.plans import randomize
+
+    vocabulary = 128 + len(models.IMAGE_TOKENS)
+    llm = start(models.lfm2_vl(), drafter("dspark", vocab_size=vocabulary), **TREES)
+    randomize(llm)
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (24, 32, 3), dtype="uint8"))
+    prompt = {"prompt": "See <image> here", "multi_modal_data": {"image": image}}
+    (output,) = llm.generate(prompt, greedy(), use_tqdm=False)
+    models.assert_sees_image(output, prompt["prompt"], image)
+    assert speculation(llm).accepted > 0
+    assert any(plan["captured"] for plan in worker(llm).speculation_summary()["plans"])
