@@ -125,6 +125,6 @@ def test_fixed_runs_the_whole_draft_and_a_tree_where_it_fits():
 
 def test_auto_asks_for_few_graphs():
     block, eagle = (make_policy(Options(), replace(TREES, block=flag)) for flag in (True, False))
-    assert [len(block.modes(size)) for size in (1, 32, 256)] == [2, 4, 3]
+    assert [len(block.modes(size)) for size in (1, 32, 256)] == [2, 5, 3]
     assert [len(eagle.modes(size)) for size in (1, 256)] == [7, 4]
     assert list(block.widths()) == [1, 3, 5, 8]

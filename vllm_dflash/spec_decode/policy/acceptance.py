@@ -14,6 +14,16 @@ FEW = 8  # rows
 FADE = 40  # steps in which counts by position fall to 1/e
 
 
+def _lingering(gains: np.ndarray, seen: np.ndarray) -> float:
+    """The share of its mean gain that a poorer way keeps, once it sets the pace itself.
+
+    `seen` is what the way in use gained at the same places. Text that can be copied comes in runs,
+    so copying alone would spend more of its steps on the places where it gains little.
+    """
+    steps = np.sqrt((1 + np.maximum(seen, gains)) / (1 + gains))  # between no runs and long ones
+    return float(np.average(gains, weights=steps) / max(gains.mean(), 1e-9))
+
+
 class Forecasts:
     """The latest forecasts of one way, and what came of those steps."""
 
@@ -83,6 +93,8 @@ class Forecasts:
                 usable &= live.on_chain
             # A hair above zero, so that a forecast of nothing can still be scaled up.
             chance = np.sort((live.chance + np.float32(1e-6)) * usable)[:, -most:]
+            if self.way.depth and not way.depth:
+                chance *= _lingering(chance.sum(1), live.chance.sum(1, where=live.on_chain))
             if sharers > 1:  # the likeliest drafts of a whole batch get the budget
                 batches = len(chance) // sharers
                 chance = np.sort(chance[: batches * sharers].reshape(batches, -1))

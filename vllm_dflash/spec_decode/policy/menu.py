@@ -45,7 +45,7 @@ class Menu:
             self.tree_nodes = min(self.tree_nodes, self.given[-1] - 1)
         self.speculates = (self.given or [full])[-1] > 1
 
-        chains, trees = _ladder(depth), {depth}
+        chains, trees = _ladder(depth), set(sorted(_ladder(depth))[-2:])
         if not limits.block:
             chains = {width - 1 for width in self.given} or chains | {1}
             trees = {round(depth * share) for share in (0.45, 0.7, 1)}
@@ -64,12 +64,11 @@ class Menu:
             self.widths[width] = min(most, limits.max_requests)
 
     def modes(self, padded: int) -> list[Mode]:
-        limits, depths = self.limits, self.chain_depths
-        if limits.block and padded * (limits.depth + 1) <= SMALL_BLOCKS:
-            depths = depths[-1:]
-        modes = [Mode(depth) for depth in depths]
+        limits = self.limits
+        first = -1 if limits.block and padded * (limits.depth + 1) <= SMALL_BLOCKS else 0
+        modes = [Mode(depth) for depth in self.chain_depths[first:]]
         if limits.tree_requests and padded <= pad(limits.request_sizes, limits.tree_requests):
-            modes += [Mode(depth, tree=True) for depth in self.tree_depths]
+            modes += [Mode(depth, tree=True) for depth in self.tree_depths[first:]]
         return modes
 
     def ways(self, requests: int, ragged: bool) -> list[Way]:
