@@ -1,5 +1,7 @@
 """DSpark drafters whose Markov head also reads the backbone: the `gated` and `rnn` types."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
@@ -17,11 +19,15 @@ class RecurrentDSparkForCausalLM(Qwen3DSparkForCausalLM):
             self.config.markov_rank,
         )
         self.gated = self.config.markov_head_type == "gated"
-        # Too small to shard. The names are the checkpoint's.
-        if self.gated:
-            head.gate_proj = nn.Linear(hidden + rank, rank).requires_grad_(False)
+        if self.gated:  # either is too small to shard
+            head.gate = nn.Linear(hidden + rank, rank).requires_grad_(False)
         else:
             head.joint_proj = nn.Linear(hidden + 2 * rank, 3 * rank).requires_grad_(False)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # vLLM takes any `gate_proj` for half of an MLP's fused projection.
+        rename = "markov_head.gate_proj.", "markov_head.gate."
+        super().load_weights((name.replace(*rename), weight) for name, weight in weights)
 
     def markov_step(
         self, prev_tokens: Tensor, hidden: Tensor, state: Tensor | None
@@ -33,7 +39,7 @@ class RecurrentDSparkForCausalLM(Qwen3DSparkForCausalLM):
         head = self.model.markov_head
         token = head.embed(prev_tokens)
         if self.gated:
-            return token * head.gate_proj(torch.cat([hidden, token], -1)).sigmoid(), None
+            return token * head.gate(torch.cat([hidden, token], -1)).sigmoid(), None
         if state is None:
             state = torch.zeros_like(token)
         keep, fresh, out = head.joint_proj(torch.cat([state, token, hidden], -1)).chunk(3, -1)
