@@ -28,6 +28,8 @@ from tests.support import (
     target,
     worker,
 )
+from tests.support.plans import randomize
+from tests.support.reference import load
 
 TREES = dict(options={"tree": 7}, **SMALL)
 captured = shared_engine("lfm2", "dspark", enable_prefix_caching=True, **TREES)
@@ -59,17 +61,6 @@ def test_preemption(llm):
     run_out_of_blocks(llm, "lfm2")
 
 
-@captured
-def test_taps_are_the_layers_outputs(llm):
-    from tests.support.reference import load
-
-    (prompt,) = prompts(7, seed=3)
-    generate(llm, [prompt], max_tokens=1)
-    want = load(target("lfm2"))(torch.tensor([prompt]), output_hidden_states=True).hidden_states
-    taps = worker(llm).model_runner.general.features[:7]
-    torch.testing.assert_close(taps, torch.cat(want[1:4], -1)[0], atol=1e-4, rtol=1e-4)
-
-
 @forked
 def test_experts_with_rows_and_blocks_above_256():
     from vllm.v1.worker import gpu_worker
@@ -95,6 +86,29 @@ def test_eagle_on_a_longer_convolution_with_a_bias():
     )
     outputs, _ = change_plans(llm, longer)
     resume_from_cache(llm, longer, outputs)
+
+
+@forked
+def test_taps_survive_vllms_compiler():
+    from vllm.platforms import current_platform
+
+    # The emulator turns compilation off, and has attention called directly.
+    type(current_platform).apply_config_platform_defaults = classmethod(lambda *args: None)
+    type(current_platform).opaque_attention_op = classmethod(lambda cls: True)
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    compiled = SMALL["compilation_config"] | dict(mode=3, backend="eager", cudagraph_mode="NONE")
+    llm = start("lfm2", "dflash", **SMALL | dict(compilation_config=compiled))
+    assert worker(llm).model_runner.model.compiled
+    (prompt,) = prompts(7, seed=3)
+    generate(llm, [prompt], max_tokens=1)
+    want = load(target("lfm2"))(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    taps = worker(llm).model_runner.general.features[:7]
+    torch.testing.assert_close(taps, torch.cat(want[1:4], -1)[0], atol=1e-4, rtol=1e-4)
+
+    spec = llm.llm_engine.vllm_config.speculative_config
+    cache_key = spec.compile_factors()
+    spec.draft_model_config.hf_config.dflash_config["target_layer_ids"] = [0, 1, 3]
+    assert spec.compile_factors() != cache_key
 
 
 copying = shared_engine("lfm2_moe", enforce_eager=True, **SMALL)
@@ -144,7 +158,9 @@ def test_classes_are_stock_under_other_methods(llm):
 
 
 def start_general():
-    os.environ["VLLM_COMPUTE_NANS_IN_LOGITS"] = "1"  # as LoRA would, rules the captured step out
+    from vllm_dflash.model_executor import limits
+
+    limits.capture_obstacle = lambda runner: "this test"  # as LoRA or another back end would
     options = {"widths": [1, 2, 5], "copy": False}
     return start("lfm2", "dspark", options=options, enable_prefix_caching=True, **SMALL)
 
@@ -192,8 +208,6 @@ def test_output_is_wrong_if_the_general_step_ignores_acceptance(llm):
 @forked
 def test_image():
     from PIL import Image
-
-    from tests.support.plans import randomize
 
     vocabulary = 128 + len(models.IMAGE_TOKENS)
     llm = start(models.lfm2_vl(), drafter("dspark", vocab_size=vocabulary), **TREES)

@@ -51,5 +51,5 @@ def install() -> None:
     for module in (torch.cuda, torch.accelerator):
         module.current_stream = lambda device=None: stream
         for name in ("set_stream", "synchronize", "empty_cache", "reset_peak_memory_stats"):
-            setattr(module, name, nothing)
+            setattr(module, name, lambda *args, **kwargs: None)  # dynamo wants each its own
     torch.accelerator.get_memory_info = lambda device=None: (MEMORY, MEMORY)
