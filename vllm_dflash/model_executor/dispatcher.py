@@ -67,9 +67,8 @@ class Dispatcher(GPUModelRunner):
         self.forecast = self.general.draft(state, self.order) if self.general else None
         self.marks.append(mark())
         batch = super().prepare_inputs(scheduler_output, state, shape, *args)
-        if self.general and scheduler_output.has_structured_output_spec_decode:
-            drafts = self.req_states.draft_tokens[batch.idx_mapping]
-            self.draft_tokens_handler.set_draft_tokens(batch, drafts)
+        if self.general:
+            self.general.show_drafts(batch, scheduler_output.has_structured_output_spec_decode)
         return batch
 
     def sample(self, *args: Any) -> Any:

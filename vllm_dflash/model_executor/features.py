@@ -6,12 +6,13 @@ from vllm.v1.request import Request
 
 # Fields that the captured step honours, or that only the host reads. Any other field that is
 # set, one that vLLM adds later included, sends the request down the general step.
-_SERVED = frozenset(
-    """n temperature top_p top_k min_p seed logprobs flat_logprobs watermarking stop stop_token_ids
-    ignore_eos max_tokens detokenize skip_special_tokens spaces_between_special_tokens
-    include_stop_str_in_output output_kind stream_interval skip_clone output_text_buffer_length
-    extra_args skip_reading_prefix_cache repetition_detection""".split()
-)
+_SERVED = {
+    "n", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "flat_logprobs",
+    "watermarking", "stop", "stop_token_ids", "ignore_eos", "max_tokens", "detokenize",
+    "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output",
+    "output_kind", "stream_interval", "skip_clone", "output_text_buffer_length", "extra_args",
+    "skip_reading_prefix_cache", "repetition_detection",
+}  # fmt: skip
 _PROMPT_ONLY = ("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start")
 _DEFAULTS = {
     name: getattr(SamplingParams(), name)

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 from vllm_dflash.model_executor.drafting import Drafting
 from vllm_dflash.model_executor.graphs import Call, Graphs
 from vllm_dflash.model_executor.messages import Order
+from vllm_dflash.model_executor.sampling import MatchingSampler
 from vllm_dflash.model_executor.sizes import default_token_sizes, padded
 from vllm_dflash.spec_decode.batch import Header
 from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Plan, Policy
@@ -62,6 +64,21 @@ class GeneralStep:
         key = self.drafting.key(self.limits, plan, len(order.load.requests))
         self.graphs.run(self.draft_phase, *key)
         return self.drafting.forecast(int(np.count_nonzero(reach)))
+
+    def show_drafts(self, batch: InputBatch, grammars: bool) -> None:
+        """Let the scheduler make a grammar's masks for the drafts, if it has to."""
+        sampler = self.runner.rejection_sampler
+        assert isinstance(sampler, MatchingSampler)
+        sampler.shown = None
+        if not grammars:
+            return
+        # A short copy is padded with a real token. A grammar would complain of it, so it sees
+        # none, and then makes no mask for the next row: the padding must not be accepted.
+        offered, rows = self.drafting.tree.offered, batch.idx_mapping
+        sampler.shown = torch.zeros_like(offered).index_copy_(0, rows, offered[: len(rows)])
+        drafts = self.drafting.chains[rows]
+        padding = torch.arange(drafts.shape[1], device=rows.device) >= offered[: len(rows), None]
+        self.runner.draft_tokens_handler.set_draft_tokens(batch, drafts.masked_fill_(padding, -1))
 
     def commit(self, parts: list[Tensor], tokens: int, num_sampled: Tensor) -> None:
         """After vLLM has committed the step. `parts` are the target's features."""

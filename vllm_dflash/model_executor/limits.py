@@ -47,6 +47,11 @@ def capture_obstacle(runner: "Runner") -> str | None:
         "weight prefetching": config.offload_config.prefetch.offload_group_size > 0,
         "piecewise graphs alone": mode == CUDAGraphMode.PIECEWISE,
         "fast prefill": runner.cache_config.kv_sharing_fast_prefill,
+        "the hidden states that this model keeps for its drafter": (
+            hasattr(runner.model, "get_mtp_target_hidden_states")
+            and runner.settings.depth
+            and not runner.use_aux_hidden_state_outputs
+        ),
         "this model's inputs": (
             type(state) not in (DefaultModelState, MambaHybridModelState, ShortConvModelState)
             or getattr(state, "rope_state", None) is not None

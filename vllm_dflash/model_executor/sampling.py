@@ -1,5 +1,6 @@
 """Sampling the target at every verified row, exactly as plain decoding would sample it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -47,15 +48,21 @@ def sample(
     )
 
 
-def logprobs(logits: Tensor, tokens: Tensor, count: int, starts: list[int], mode: str) -> Any:
-    scores: LogprobsTensors = compute_topk_scores(
-        logits, count, tokens.long(), starts, logits_mode=mode == "raw_logits"
-    )
-    return scores.to_cpu_nonblocking()
+def logprobs(
+    chunks: Iterable[tuple[Tensor, Tensor]], count: int, starts: list[int], mode: str
+) -> LogprobsTensors:
+    """From logits and their sampled tokens. Starts a copy to the host."""
+    scores = [
+        compute_topk_scores(logits, count, tokens.long(), logits_mode=mode == "raw_logits")
+        for logits, tokens in chunks
+    ]
+    return LogprobsTensors.cat(scores, starts).to_cpu_nonblocking()
 
 
 class MatchingSampler(RejectionSampler):
     """For the general step. Our drafts share the target's noise, which vLLM's rule forbids."""
+
+    shown: Tensor | None = None  # by state row: the drafts that grammars saw, if they saw any
 
     def _verify(
         self,
@@ -94,6 +101,8 @@ class MatchingSampler(RejectionSampler):
         )
         width = self.num_speculative_steps + 1
         sampled, num_sampled = match_chains(picks, draft_sampled, cu_num_logits, width)
+        if self.shown is not None:
+            num_sampled = torch.minimum(num_sampled, self.shown[idx_mapping] + 1)
         if (trace := self.sampler.trace_replay_state) is not None:
             trace.apply_trace_to_verified(
                 sampled, num_sampled, draft_sampled, cu_num_logits, idx_mapping

@@ -155,8 +155,9 @@ class CapturedStep:
         pick = self.picks.start[request_at] + self.verdict.path[request_at, depth]
         tokens = self.verdict.packed[request_at, Verdict.TALLIES + depth]
         mode = self.runner.model_config.logprobs_mode
-        logits = self.logits(self.picks.row[pick.long()])
-        return sampling.logprobs(logits, tokens, most, starts.tolist(), mode)
+        logits = map(self.logits, self.picks.row[pick.long()].split(LOGITS_CHUNK))
+        chunks = zip(logits, tokens.split(LOGITS_CHUNK), strict=True)
+        return sampling.logprobs(chunks, most, starts.tolist(), mode)
 
     def commit(self, tokens: int) -> None:
         """Bring every cache up to the accepted tokens. The output is on its way by now."""
