@@ -1,0 +1,88 @@
+"""Checks on the drafter. The output cannot show its faults: they only cost acceptance."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+
+from tests.engine.cases import params
+from tests.engine.steps import accepted, chain, following, richest
+from tests.support import EMULATED, generate, prompts, worker
+from vllm_dflash.spec_decode.policy.plan import Plan
+
+NATS = 1 / 1024  # per unit of `Pool.cost`
+
+
+@contextlib.contextmanager
+def recording(llm):
+    """Each whole chain that is drafted, by the text that it continues: (tokens, their costs)."""
+    from vllm_dflash.model_executor.messages import order_of
+
+    runner, chains = worker(llm).model_runner, {}
+    execute, batch, pool = runner.execute_model, runner.drafting.batch, runner.drafting.pool
+    depth = runner.limits.depth
+
+    def record(scheduled, *args, **kwargs):
+        order, computed = order_of(scheduled), batch.computed.tolist()
+        result = execute(scheduled, *args, **kwargs)
+        if order and order.plan.mode == (depth, False):
+            for at in batch.reach.nonzero()[:, 0].tolist():
+                row = int(batch.row[at])
+                text = tuple(batch.text[row, : computed[row] + 1].tolist())
+                costs = np.array(pool.cost[at, :depth].tolist()) * NATS
+                chains[text] = pool.token[at, :depth].tolist(), costs
+        return result
+
+    with mock.patch.object(runner, "execute_model", record):
+        yield chains
+
+
+def draft_afresh(llm, texts, **changes):
+    """The first chain of a new request for each text, whose last token the target must choose."""
+    with following(llm, chain(llm, **changes)), recording(llm) as chains:
+        outputs = generate(llm, [list(text[:-1]) for text in texts], max_tokens=2)
+    return chains, outputs
+
+
+def assert_same_drafts(got, want, texts):
+    if EMULATED:
+        for text in texts:
+            assert got[text][0] == want[text][0], f"after {len(text)} tokens"
+            np.testing.assert_allclose(got[text][1], want[text][1], atol=8 * NATS)
+        return
+    # A near-tie may change a token, but hardly the chance of the first.
+    gaps = [abs(got[text][1][0] - want[text][1][0]) for text in texts if text in got]
+    assert len(gaps) >= len(texts) / 2 and np.median(gaps) < 0.1, gaps
+
+
+def drafts_depend_only_on_the_text(llm, cached=True):
+    """Whether plain steps, trees, general steps, a prompt or the prefix cache brought it in."""
+    whole, rich = chain(llm), richest(llm)
+    with following(llm, Plan(), rich, rich, whole) as steps, recording(llm) as lived:
+        # While the first request lives, every step is vLLM's own.
+        lengths = [params(max_tokens=4, min_tokens=1), *[params(max_tokens=22)] * 2]
+        generate(llm, prompts(3, 35, 41, seed=3), lengths)
+    assert accepted(steps, lambda step: not step.captured)
+    assert accepted(steps, lambda step: step.captured and step.plan.tree == rich.tree)
+    # A late text holds all that came before it.
+    ends = {text[:35]: text for text in lived if len(text) > 35}
+    texts = [*ends.values(), next(text for text in lived if len(text) > 35)]
+    if not EMULATED:
+        texts = [text for text in lived if len(text) > 35]
+    if cached:
+        hits, outputs = draft_afresh(llm, texts)
+        assert all(output.num_cached_tokens for output in outputs)
+        assert_same_drafts(hits, lived, texts)
+        assert llm.reset_prefix_cache()
+        texts = list(ends.values()) if EMULATED else texts
+    fresh, _ = draft_afresh(llm, texts)
+    assert_same_drafts(fresh, lived, texts)
+
+
+def window_hides_old_tokens(llm):
+    with following(llm, chain(llm)), recording(llm) as whole:
+        generate(llm, prompts(20, 24, seed=4), max_tokens=2)
+    texts = list(whole)
+    assert_same_drafts(draft_afresh(llm, texts, window=64)[0], whole, texts)
+    narrow, _ = draft_afresh(llm, texts, window=6)
+    assert max(abs(narrow[text][1] - whole[text][1]).max() for text in texts) > 0.05

@@ -1,0 +1,171 @@
+"""The core, which also runs on a GPU. One test is one engine, so that workers start each once."""
+
+from unittest import mock
+
+import pytest
+
+from tests.engine import distribution, drafts, models, shortcuts, traffic
+from tests.engine.cases import GRAMMARS, params
+from tests.engine.engines import launch, run_checks
+from tests.engine.steps import (
+    accepted,
+    assert_speculated,
+    chain,
+    following,
+    richest,
+    watch,
+)
+from tests.support import (
+    EMULATED,
+    assert_matches_transformers,
+    drafter,
+    forked,
+    generate,
+    prompts,
+    scheduler,
+)
+from vllm_dflash.spec_decode.policy.plan import Plan
+
+pytestmark = pytest.mark.gpu
+
+
+def own_policy_replays_graphs(llm, target="qwen3"):
+    with watch(llm) as steps:
+        outputs = generate(llm, prompts(1, 9, 20), max_tokens=12 * traffic.LONGER)
+    assert_matches_transformers(outputs, target)
+    assert_speculated(steps)
+    assert all(step.captured and not step.missed_graph for step in steps)
+
+
+def every_plan_replays_graphs(llm, target="qwen3"):
+    steps = traffic.change_plans(llm, target)
+    assert not any(step.missed_graph for step in steps if step.captured)
+    assert any(step.plan.tree for step in steps)
+
+
+@forked
+def test_dspark_under_auto_with_every_feature(plain):
+    llm = launch("qwen3", "dspark", compiled=True, enable_prefix_caching=True, **GRAMMARS)
+    assert scheduler(llm).scheduler_config.async_scheduling
+    run_checks(
+        llm,
+        own_policy_replays_graphs,
+        (traffic.common_features, plain),
+        (traffic.mixed_features, plain),
+        (traffic.grammars_take_drafts, plain),
+        traffic.trees_feed_the_prefix_cache,
+        traffic.reach_max_model_len,
+        drafts.drafts_depend_only_on_the_text,
+        (traffic.preempt, plain),
+    )
+
+
+@forked
+def test_eagle3_with_a_reduced_vocabulary_under_churn(plain):
+    reduced = drafter("eagle3", draft_vocab_size=96)
+    spec = {"num_speculative_tokens": 3}
+    llm = launch("qwen3", reduced, spec=spec, enable_prefix_caching=True, **GRAMMARS)
+    run_checks(
+        llm,
+        every_plan_replays_graphs,
+        traffic.reach_max_model_len,
+        drafts.drafts_depend_only_on_the_text,
+        drafts.window_hides_old_tokens,
+        *[(traffic.churn, plain, seed, 12 * traffic.LONGER) for seed in range(2 - EMULATED)],
+    )
+
+
+@forked
+def test_sampling_with_sync_scheduling():
+    options = {"policy": "fixed", "tree": 7, "copy": True}
+    spec = {"draft_sample_method": "probabilistic"}
+    llm = launch("qwen3", "dflash", options=options, spec=spec, async_scheduling=False)
+    run_checks(
+        llm,
+        own_policy_replays_graphs,
+        distribution.sequences_have_the_targets_distribution,
+        distribution.biased_acceptance_is_caught,
+    )
+
+
+@forked
+def test_trees_on_a_sliding_target_and_drafter():
+    sliding, options = models.sliding_target(), {"policy": "fixed", "tree": 11}
+    llm = launch(sliding, models.sliding_drafter(), options=options, enable_prefix_caching=True)
+    run_checks(
+        llm,
+        (every_plan_replays_graphs, sliding),
+        (traffic.trees_feed_the_prefix_cache, sliding),
+        drafts.drafts_depend_only_on_the_text,
+    )
+
+
+def adapted_and_bare_requests_share_graphs(llm):
+    from vllm.lora.request import LoRARequest
+
+    inputs = [{"prompt_token_ids": prompt} for prompt in prompts(6, 9)]
+    adapters = [LoRARequest("adapter", 1, str(models.adapter())), None]
+    with following(llm, chain(llm), Plan(), chain(llm, width=2)) as steps:
+        adapted, bare = llm.generate(inputs, params(), lora_request=adapters, use_tqdm=False)
+    assert_matches_transformers([adapted], models.merged())
+    assert_matches_transformers([bare])
+    with pytest.raises(AssertionError):
+        assert_matches_transformers([adapted])
+    assert_speculated(steps)
+    assert not any(step.captured or step.missed_graph for step in steps if not step.prefill)
+    assert {step.plan.width for step in steps} == {1, 2, 5}
+
+
+@forked
+def test_lora_replays_a_graph_for_each_width():
+    options = {"widths": [1, 2, 5], "copy": False}
+    if EMULATED:
+        shortcuts.allow_lora()
+    llm = launch("qwen3", "dspark", options=options, enable_lora=True, max_lora_rank=8)
+    adapted_and_bare_requests_share_graphs(llm)
+
+
+def drafts_keep_to_plain_steps_on_an_fp8_cache(llm):
+    """Transformers has no such cache, so the reference is this engine without drafts."""
+    inputs = prompts(*[13] if EMULATED else [14, 21] * 4, seed=6)
+    with following(llm, Plan()):
+        wanted = generate(llm, inputs, max_tokens=8)
+    with following(llm, richest(llm), chain(llm)) as steps:
+        outputs = generate(llm, inputs, max_tokens=8)
+    assert accepted(steps, lambda step: step.plan.tree)
+    gaps = []
+    for got, want in zip(outputs, wanted, strict=True):
+        for ours, theirs in zip(got.outputs[0].logprobs, want.outputs[0].logprobs, strict=True):
+            if ours.keys() != theirs.keys():
+                break
+            gaps += [abs(ours[token].logprob - theirs[token].logprob) for token in ours]
+    # On a GPU, the kernels for trees and for plain steps round differently, and FP8 magnifies it.
+    assert len(gaps) >= len(inputs) * (8 if EMULATED else 4), gaps
+    assert sum(gaps) / len(gaps) < (0.01 if EMULATED else 0.15), gaps
+
+
+def sleep_changes_nothing(llm):
+    def run():
+        with following(llm, richest(llm), chain(llm)) as steps:
+            outputs = generate(llm, prompts(14, 21, seed=7), max_tokens=24)
+        assert_speculated(steps)
+        return [output.outputs[0].token_ids for output in outputs]
+
+    before = run()
+    # vLLM checks that sleep frees memory, which the other tests' engines may be taking.
+    with mock.patch("torch.accelerator.get_memory_info", return_value=(1, 1)):
+        llm.sleep(level=1)
+    llm.wake_up()
+    assert run() == before
+
+
+@forked
+def test_fp8_cache_and_sleep():
+    options = {"policy": "fixed", "tree": 11}
+    if EMULATED:  # the interpreter has FP8, though the emulated card claims no such thing
+        store = "vllm.v1.attention.ops.triton_reshape_and_cache_flash"
+        mock.patch(f"{store}._is_supported_kv_cache_dtype", return_value=True).start()
+    arguments = dict(kv_cache_dtype="fp8", enable_sleep_mode=not EMULATED, graphs=not EMULATED)
+    llm = launch("qwen3", "dspark", options=options, **arguments)
+    on_gpu = [] if EMULATED else [sleep_changes_nothing]  # the emulator has no memory to give back
+    run_checks(llm, drafts_keep_to_plain_steps_on_an_fp8_cache, *on_gpu)
