@@ -1,4 +1,4 @@
-"""The three places where vLLM has no hook. Each patch acts only under our method."""
+"""The places where vLLM has no hook. Each patch acts only under our method."""
 
 import functools
 import inspect
@@ -20,6 +20,7 @@ def finish_engine_configs_with(finish: Callable[[Any], None]) -> None:
         original(self)
 
     _wrap(VllmConfig, "try_verify_and_update_config", patch, expects="self")
+    _add_step_logger()  # only now: its imports take seconds, which other methods must not pay
 
 
 def allow_speculators_checkpoints() -> None:
@@ -39,6 +40,23 @@ def allow_speculators_checkpoints() -> None:
     for module in (config, sys.modules.get("vllm.engine.arg_utils")):
         if module is not None:
             _wrap(module, "maybe_override_with_speculators", patch, expects=key)
+
+
+def _add_step_logger() -> None:
+    """vLLM's entry point for stat loggers would override `--disable-log-stats` for every method."""
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    from vllm_dflash.metrics import StepLogger
+    from vllm_dflash.settings import settings_of
+
+    def patch(
+        original: Callable[..., None], self: Any, vllm_config: Any, *a: Any, **k: Any
+    ) -> None:
+        original(self, vllm_config, *a, **k)
+        if settings_of(vllm_config) is not None:
+            self.stat_loggers.insert(0, StepLogger(vllm_config, self.stat_loggers))
+
+    _wrap(StatLoggerManager, "__init__", patch, expects="vllm_config")
 
 
 def refuse_method(reason: str) -> None:

@@ -1,5 +1,6 @@
 """The one decision maker: asks the policy for each step's plan, and tells it how that went."""
 
+import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -7,15 +8,18 @@ from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
+from vllm_dflash.metrics import StepStats
 from vllm_dflash.model_executor.features import decoding_obstacle, prompt_needs_vllm
 from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome, Plan, Policy
+from vllm_dflash.spec_decode.policy.watch import AcceptanceWatch
 from vllm_dflash.spec_decode.shapes import lookahead_of
 
 if TYPE_CHECKING:
@@ -43,6 +47,8 @@ class Scheduler(scheduler.Scheduler):
         self.general: set[str] = set()  # requests that never take the captured step
         self.general_prompts: set[str] = set()  # those whose prompts do not
         self.finished_at: float | None = None
+        self.watch = AcceptanceWatch()
+        self.step_stats: StepStats | None = None  # until `make_stats` sends them
         # With a table here, vLLM does not pad a one-token prompt with made-up drafts.
         self.dynamic_sd_lookup = [0] * (self.max_num_running_reqs + 1)
 
@@ -90,11 +96,17 @@ class Scheduler(scheduler.Scheduler):
         self.num_lookahead_tokens = lookahead_of(plan, limits.block, limits.reach)
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
+        depth = 0
         if self.speculation is not None and output.total_num_scheduled_tokens:
-            self._settle(output, self.speculation)
+            depth = self._settle(output, self.speculation).depth
+        if self.settings.delegated:
+            self._order_drafts(output, depth)
         super()._update_after_schedule(output)
+        if self.settings.delegated and output.skip_drafts:  # there may be none to verify next
+            for request_id in output.num_scheduled_tokens:
+                self.requests[request_id].spec_token_ids = []
 
-    def _settle(self, output: SchedulerOutput, policy: Policy) -> None:
+    def _settle(self, output: SchedulerOutput, policy: Policy) -> Plan:
         limits, scheduled = self.limits, output.num_scheduled_tokens
         assert limits is not None
         new = {request.req_id for request in output.scheduled_new_reqs}
@@ -110,8 +122,7 @@ class Scheduler(scheduler.Scheduler):
         load = self._load(prefill, crowded or not captured)
         plan = policy.fit(self.plan, load)
         setattr(output, ORDER, Order(plan, load, captured and plan.rows + prefill <= largest))
-        if limits.lagged:
-            self._order_drafts(output, plan.depth)
+        return plan
 
     def _order_drafts(self, output: SchedulerOutput, depth: int) -> None:
         """Tell vLLM's speculator how deep to draft for the next step."""
@@ -156,6 +167,31 @@ class Scheduler(scheduler.Scheduler):
             forecast=report.forecast,
         )
         self.speculation.observe(outcome)
+        if self.watch.observe(outcome):
+            self._warn_of_low_acceptance()
+        if self.collect_stats and at:
+            plan, gain = order.plan, self.speculation.gain() or 0
+            flags = int(plan.tree), int(not order.captured), int(report.missed_graph)
+            self.step_stats = StepStats(len(at), plan.rows, plan.depth, *flags, int(gain * 1000))
+
+    def _warn_of_low_acceptance(self) -> None:
+        target, spec = self.vllm_config.model_config.model, self.vllm_config.speculative_config
+        assert spec is not None
+        logger.warning(
+            "Almost none of the drafter's tokens are accepted, so it gains nothing. Likely causes: "
+            "it was trained for another model, fine-tune or chat template; a LoRA adapter changes "
+            "the target; its weights are random (--load-format dummy); or the traffic is unlike "
+            "its training data (language, context length, a high temperature). The output is not "
+            "affected. To check the pair, run: %s",
+            shlex.join(["vllm-dflash", "check", target, spec.model or target]),
+        )
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
+        stats = super().make_stats(*args, **kwargs)
+        if stats is not None and self.step_stats is not None:
+            self.step_stats.put(stats)
+            self.step_stats = None
+        return stats
 
     def make_spec_decoding_stats(
         self,
@@ -165,6 +201,8 @@ class Scheduler(scheduler.Scheduler):
         num_verified_tokens: int,
     ) -> SpecDecodingStats | None:
         """A tree has more drafts than vLLM has positions to count them under."""
+        if not num_draft_tokens:  # room was reserved, but there was nothing to copy
+            return spec_decoding_stats
         drafted = min(num_draft_tokens, self.num_spec_tokens)
         verified = min(num_verified_tokens, self.num_spec_tokens)
         stats = super().make_spec_decoding_stats(

@@ -1,0 +1,162 @@
+"""What an operator sees: `/metrics`, the periodic line, the dashboard and the warning."""
+
+import contextlib
+import json
+import logging.handlers
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import forked, generate, prompts, scheduler, shared_engine, start
+from tests.support.plans import randomize
+
+ROOT = Path(__file__).parents[2]
+SMALL = dict(max_num_seqs=2, max_num_batched_tokens=32)
+# More nodes than the longest path has positions, which vLLM's own counting does not expect.
+engine = shared_engine(
+    "qwen3", "dspark", options={"tree": 7}, spec={"num_speculative_tokens": 3}, **SMALL
+)
+
+
+def readings(llm):
+    """Our metrics and vLLM's speculative ones, without their prefixes."""
+    found = {}
+    for metric in llm.get_metrics():
+        if match := re.fullmatch(r"vllm:(?:dflash_|spec_decode_num_)(.*)", metric.name):
+            name, position = match[1], metric.labels.get("position")
+            if hasattr(metric, "values"):
+                found |= {(name, at): value for at, value in enumerate(metric.values)}
+            else:
+                found[(name, int(position)) if position else name] = metric.value
+    return found
+
+
+def changes(llm, before):
+    return {name: value - before[name] for name, value in readings(llm).items()}
+
+
+@contextlib.contextmanager
+def logged(containing):
+    """vLLM's logger does not reach pytest's handler."""
+    handler, lines = logging.handlers.BufferingHandler(1 << 20), []
+    logging.getLogger("vllm").addHandler(handler)
+    yield lines
+    logging.getLogger("vllm").removeHandler(handler)
+    lines += [line for record in handler.buffer if containing in (line := record.getMessage())]
+
+
+@engine
+def test_auto_reports_its_gain(llm):
+    generate(llm, prompts(5), max_tokens=24)
+    gain = scheduler(llm).speculation.gain()
+    assert readings(llm)["estimated_gain"] == pytest.approx(gain, abs=1e-3)
+
+
+@engine
+@pytest.mark.gpu
+def test_metrics_and_log_line_count_the_steps_that_ran(llm):
+    policy = randomize(llm)
+    llm.llm_engine.do_log_stats()
+    before = readings(llm)
+    llm.llm_engine._last_log_time = math.inf  # no periodic line but the one asked for below
+    generate(llm, prompts(3, 9), max_tokens=30)
+    steps = [step for step in policy.outcomes if step.load.requests]
+    plans, got = [step.plan for step in steps], changes(llm, before)
+
+    assert got["steps"] == len(steps)
+    assert got["steps_with_trees"] == sum(plan.tree for plan in plans) > 0
+    off = sum(not step.plan.depth and step.plan.rows == len(step.load.requests) for step in steps)
+    assert got["steps_drafting_off"] == off > 0
+    assert got["steps_general"] == got["steps_missed_graph"] == 0
+    width, now = plans[-1].rows / len(steps[-1].load.requests), readings(llm)
+    assert (now["depth"], now["width"]) == (plans[-1].depth, width)
+    assert now["tree_nodes"] == (width - 1 if plans[-1].tree else 0)
+
+    with logged("Engine 000") as lines:
+        llm.llm_engine.do_log_stats()
+        llm.llm_engine.do_log_stats()  # idle by now, so silent
+    (line,) = (line for line in lines if "Adaptive speculation" in line)
+    depth = sum(plan.depth for plan in plans) / len(plans)
+    assert f"Steps: {len(steps)}, Mean depth: {depth:.1f}," in line
+    assert f"Drafting off: {off / len(steps):.1%}," in line
+    assert not any("KV fetch" in line for line in lines)  # the table that carried ours is clean
+
+
+@engine
+def test_vllms_speculative_metrics_are_right_with_trees(llm):
+    policy = randomize(llm, seed=2)
+    before, core, reported = readings(llm), scheduler(llm), []
+    update = core.update_from_output
+
+    def recording(scheduled, output):
+        for at, request in enumerate(output.req_ids):
+            if request in core.requests and output.num_drafted_tokens_per_req[at]:
+                counts = output.num_drafted_tokens_per_req, output.num_verified_tokens_per_req
+                accepted = len(output.sampled_token_ids[at]) - 1
+                reported.append((*(each[at] for each in counts), accepted))
+        return update(scheduled, output)
+
+    core.update_from_output = recording
+    generate(llm, prompts(4, 6), max_tokens=30)
+    del core.update_from_output
+    (drafted, verified, accepted), got = zip(*reported, strict=True), changes(llm, before)
+
+    assert max(verified) > core.num_spec_tokens and any(s.plan.tree for s in policy.outcomes)
+    assert all(a <= v <= d for d, v, a in reported)
+    assert got["drafts"] == len(reported)
+    assert got["draft_tokens"] == sum(drafted) and got["verified_tokens"] == sum(verified)
+    assert got["accepted_tokens"] == sum(accepted) > 0
+    for at in range(core.num_spec_tokens):
+        assert got["accepted_tokens_per_pos", at] == sum(count > at for count in accepted)
+        assert got["accepted_tokens_per_pos", at] <= got["verified_tokens_per_pos", at]
+
+
+@engine
+def test_general_steps_are_counted_and_so_are_their_missed_graphs(llm):
+    generate(llm, prompts(2), max_tokens=1)  # finishes any step that was left in flight
+    before = readings(llm)
+    generate(llm, prompts(2, 50), max_tokens=6, presence_penalty=0.5)  # decodes beside a prefill
+    got = changes(llm, before)
+    assert got["steps"] == got["steps_general"] > got["steps_missed_graph"] > 0
+
+
+@engine
+def test_dashboard_and_manual_name_the_metrics_that_exist(llm):
+    import prometheus_client
+
+    exposed = prometheus_client.generate_latest().decode()
+    exposed = set(re.findall(r"^(vllm:\w+)\{", exposed, re.MULTILINE))
+    ours = {name for name in exposed if "dflash" in name and not name.endswith("_created")}
+    dashboard = json.dumps(json.loads((ROOT / "examples/grafana.json").read_text()))
+    for text in (dashboard, (ROOT / "docs/operating.md").read_text(encoding="utf-8")):
+        assert ours <= set(re.findall(r"vllm:\w+", text)) <= exposed
+
+
+@forked
+def test_useless_drafter_is_warned_of_once_even_with_statistics_off():
+    from vllm_dflash.spec_decode.policy import watch
+
+    watch.STEPS, watch.TRIES = 3, 6
+    args = dict(options={"policy": "fixed"}, enforce_eager=True, disable_log_stats=True)
+    llm = start("qwen3", "dflash", **args, **SMALL)
+    with logged("vllm-dflash check") as warnings:
+        generate(llm, prompts(3, 4), max_tokens=12)
+    assert not warnings
+    with logged("vllm-dflash check") as warnings:  # the drafter only knows the favoured tokens
+        generate(llm, prompts(3, 4), max_tokens=14, allowed_token_ids=[40, 41])
+    (warning,) = warnings
+    config = llm.llm_engine.vllm_config
+    assert warning.endswith(f"check {config.model_config.model} {config.speculative_config.model}")
+    assert llm.llm_engine.logger_manager is None and scheduler(llm).step_stats is None
+
+
+@forked
+def test_other_methods_get_no_metric_of_ours():
+    from vllm_dflash import patches
+
+    patches._add_step_logger()  # as in a process that has run our method before
+    llm = start("qwen3", method=None, enforce_eager=True, **SMALL)
+    names = [metric.name for metric in llm.get_metrics()]
+    assert names and not any("dflash" in name for name in names)

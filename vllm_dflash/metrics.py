@@ -1,0 +1,141 @@
+"""What the policy chose, on its way from the scheduler to `/metrics` and the periodic log."""
+
+import math
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm.logger import init_logger
+from vllm.v1.metrics import loggers
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.metrics.utils import create_metric_per_engine
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = init_logger(f"vllm.{__name__}")
+
+PREFIX = "vllm:dflash_"
+COUNTERS = {
+    "steps": "Steps in which some request decoded.",
+    "steps_drafting_off": "Decoding steps that neither drafted nor verified drafts.",
+    "steps_with_trees": "Decoding steps that verified trees.",
+    "steps_general": "Decoding steps that took vLLM's general step, not the captured one.",
+    "steps_missed_graph": "Decoding steps that did not run wholly on full CUDA graphs.",
+}
+GAUGES = {
+    "depth": "The drafter's depth in the latest decoding step.",
+    "width": "Rows per request that the latest decoding step could verify; 1 means no drafts.",
+    "tree_nodes": "Draft nodes per request in the latest decoding step; 0 for chains.",
+    "estimated_gain": "The policy's estimate of its speed over plain decoding; NaN if unknown.",
+}
+
+
+class StepStats(NamedTuple):
+    """One step with decoding requests, in integers."""
+
+    requests: int
+    rows: int
+    depth: int
+    tree: int
+    general: int
+    missed_graph: int
+    gain_permille: int  # 0 if unknown
+
+    # `SchedulerStats` is decoded by type, so it takes no new field. This table of integers does
+    # take new keys, and a front end that leaves them in looks up only its own.
+    def put(self, stats: SchedulerStats) -> None:
+        stats.num_kv_fetch_reqs_by_stage.update(zip(_KEYS, self, strict=True))
+
+    @classmethod
+    def take(cls, stats: SchedulerStats) -> "StepStats | None":
+        table = stats.num_kv_fetch_reqs_by_stage
+        return cls(*map(table.pop, _KEYS)) if _KEYS[0] in table else None
+
+    def readings(self) -> dict[str, float]:
+        """By the names in `COUNTERS` and `GAUGES`."""
+        width = self.rows / self.requests
+        return {
+            "steps": 1,
+            "steps_drafting_off": not self.depth and width == 1,
+            "steps_with_trees": self.tree,
+            "steps_general": self.general,
+            "steps_missed_graph": self.missed_graph,
+            "depth": self.depth,
+            "width": width,
+            "tree_nodes": (width - 1) * self.tree,
+            "estimated_gain": self.gain_permille / 1000 or math.nan,
+        }
+
+
+_KEYS = tuple(f"dflash_{name}" for name in StepStats._fields)
+
+
+class StepLogger(loggers.AggregateStatLoggerBase):
+    """Takes our part out of each engine's statistics, so it must see them first."""
+
+    def __init__(self, vllm_config: "VllmConfig", others: list[Any]) -> None:
+        self.prints = any(map(_prints, others))
+        self.sums: defaultdict[int, Any] = defaultdict(Counter)
+        self.gains: dict[int, float] = {}
+
+        # Ours go wherever it sends vLLM's, with the same labels.
+        stock = next(each for each in others if isinstance(each, loggers.PrometheusStatLogger))
+
+        def create(cls: type, table: dict[str, str], **extra: str) -> dict[str, Any]:
+            labels = ["model_name", "engine"]
+            return {
+                name: create_metric_per_engine(
+                    cls(name=PREFIX + name, documentation=text, labelnames=labels, **extra),
+                    stock.per_engine_labelvalues,
+                )
+                for name, text in table.items()
+            }
+
+        self.counters = create(stock._counter_cls, COUNTERS)
+        self.gauges = create(stock._gauge_cls, GAUGES, multiprocess_mode="mostrecent")
+        for gauge in self.gauges["estimated_gain"].values():
+            gauge.set(math.nan)
+
+    def record(
+        self, scheduler_stats: SchedulerStats | None, *_: Any, engine_idx: int = 0, **__: Any
+    ) -> None:
+        if scheduler_stats is None or (step := StepStats.take(scheduler_stats)) is None:
+            return
+        readings = step.readings()
+        for name, counter in self.counters.items():
+            if readings[name]:
+                counter[engine_idx].inc()
+        for name, gauge in self.gauges.items():
+            gauge[engine_idx].set(readings[name])
+        if self.prints:
+            self.gains[engine_idx] = readings.pop("estimated_gain")
+            self.sums[engine_idx].update(readings)
+
+    def log(self) -> None:
+        for engine, sums in sorted(self.sums.items()):
+            steps, gain = sums["steps"], self.gains[engine]
+            logger.info(
+                "Engine %03d: Adaptive speculation: Steps: %d, Mean depth: %.1f, Mean width: %.1f, "
+                "Trees: %.1f%% (%.1f nodes), Drafting off: %.1f%%, General step: %.1f%%, "
+                "Missed a graph: %.1f%%, Estimated gain: %s",
+                engine,
+                steps,
+                sums["depth"] / steps,
+                sums["width"] / steps,
+                100 * sums["steps_with_trees"] / steps,
+                sums["tree_nodes"] / max(sums["steps_with_trees"], 1),
+                100 * sums["steps_drafting_off"] / steps,
+                100 * sums["steps_general"] / steps,
+                100 * sums["steps_missed_graph"] / steps,
+                "unknown" if math.isnan(gain) else f"{gain:.2f}x",
+            )
+        self.sums.clear()
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+def _prints(stat_logger: Any) -> bool:
+    """Whether it writes vLLM's periodic line, which several flags turn off."""
+    parts = getattr(stat_logger, "per_engine_stat_loggers", {0: stat_logger}).values()
+    return any(isinstance(part, loggers.LoggingStatLogger) for part in parts)
