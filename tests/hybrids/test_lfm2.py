@@ -183,7 +183,7 @@ def test_general_step_replays_a_graph_for_each_width(llm):
 def test_full_width_prompt_beside_a_request_that_stops_drafting(llm):
     from vllm_dflash.spec_decode.policy.plan import Plan
 
-    engine, policy, outputs = llm.llm_engine, scheduler(llm).speculation, []
+    engine, policy, outputs = llm.llm_engine, randomize(llm), []
     plans = iter([Plan(4, 5), Plan()] * 50)
     engine.add_request("long", {"prompt_token_ids": prompts(9)[0]}, greedy(max_tokens=12))
     with mock.patch.object(policy, "plan", lambda load: next(plans)):
