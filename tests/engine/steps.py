@@ -8,6 +8,7 @@ from unittest import mock
 
 from tests.support import generate, prompts, scheduler
 from vllm_dflash.spec_decode.policy.plan import Plan
+from vllm_dflash.spec_decode.policy.shapes import tree_rows
 
 
 class Step(NamedTuple):
@@ -61,14 +62,14 @@ def assert_speculated(steps):
 class Script:
     """A policy that goes round a list of plans, on the steps in which requests decode."""
 
-    def __init__(self, plans):
-        self.plans = cycle(plans)
+    def __init__(self, limits, plans):
+        self.limits, self.plans = limits, cycle(plans)
 
     def plan(self, load):
         return next(self.plans) if load.requests else Plan()
 
     def fit(self, plan, load):
-        if plan.tree and load.uniform:
+        if plan.tree and max(len(load.requests), 1) * plan.width > tree_rows(self.limits, load):
             plan = replace(plan, tree=False, width=min(plan.width, plan.depth + 1))
         return replace(plan, rows=len(load.requests) * plan.width)
 
@@ -82,7 +83,8 @@ class Script:
 @contextlib.contextmanager
 def following(llm, *plans):
     """`watch`, under these plans."""
-    with watch(llm) as steps, mock.patch.object(scheduler(llm), "speculation", Script(plans)):
+    script = Script(warm(llm), plans)
+    with watch(llm) as steps, mock.patch.object(scheduler(llm), "speculation", script):
         yield steps
 
 

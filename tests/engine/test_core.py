@@ -91,7 +91,8 @@ def test_sampling_with_sync_scheduling():
 @forked
 def test_trees_on_a_sliding_target_and_drafter():
     sliding, options = models.sliding_target(), {"policy": "fixed", "tree": 11}
-    llm = launch(sliding, models.sliding_drafter(), options=options, enable_prefix_caching=True)
+    caching = dict(enable_prefix_caching=True, prefix_cache_retention_interval=16)
+    llm = launch(sliding, models.sliding_drafter(), options=options, **caching)
     run_checks(
         llm,
         (every_plan_replays_graphs, sliding),
@@ -127,7 +128,7 @@ def test_lora_replays_a_graph_for_each_width():
 
 def drafts_keep_to_plain_steps_on_an_fp8_cache(llm):
     """Transformers has no such cache, so the reference is this engine without drafts."""
-    inputs = prompts(*[13] if EMULATED else [14, 21] * 4, seed=6)
+    inputs = prompts(*[14] if EMULATED else [14, 21] * 4, seed=6)
     with following(llm, Plan()):
         wanted = generate(llm, inputs, max_tokens=8)
     with following(llm, richest(llm), chain(llm)) as steps:
@@ -146,7 +147,7 @@ def drafts_keep_to_plain_steps_on_an_fp8_cache(llm):
 
 def sleep_changes_nothing(llm):
     def run():
-        with following(llm, richest(llm), chain(llm)) as steps:
+        with following(llm, chain(llm)) as steps:  # the same batches, so the same rounding
             outputs = generate(llm, prompts(14, 21, seed=7), max_tokens=24)
         assert_speculated(steps)
         return [output.outputs[0].token_ids for output in outputs]
@@ -168,4 +169,4 @@ def test_fp8_cache_and_sleep():
     arguments = dict(kv_cache_dtype="fp8", enable_sleep_mode=not EMULATED, graphs=not EMULATED)
     llm = launch("qwen3", "dspark", options=options, **arguments)
     on_gpu = [] if EMULATED else [sleep_changes_nothing]  # the emulator has no memory to give back
-    run_checks(llm, drafts_keep_to_plain_steps_on_an_fp8_cache, *on_gpu)
+    run_checks(llm, *on_gpu, drafts_keep_to_plain_steps_on_an_fp8_cache)

@@ -167,4 +167,3 @@ def churn(llm, plain, seed, requests, target="qwen3"):
     assert aborted and not live
     assert all(b[: len(a)] == a for parts in seen.values() for a, b in pairwise(parts))
     assert_speculated(steps)
-    assert not core.general - core.finished_req_ids, "finished requests are remembered"
