@@ -55,9 +55,12 @@ class Dispatcher(GPUModelRunner):
         # Mamba-like layers then take those for prompts too, and do not roll them back.
         width, self.decode_query_len = self.decode_query_len, 1
         try:
-            return super().gather_batch_req_state(*args)
+            state, uniform = super().gather_batch_req_state(*args)
         finally:
             self.decode_query_len = width
+        # A ragged graph splits an idle data-parallel rank's dummy batch unevenly.
+        ragged_dummy = state is None and getattr(self.cudagraph_manager, "varlen_decode", False)
+        return state, None if ragged_dummy else uniform
 
     def prepare_inputs(
         self, scheduler_output: SchedulerOutput, state: BatchReqState, shape: Any, *args: Any
