@@ -54,6 +54,7 @@ class AutoPolicy:
         self.due, self.pause = 0, SOON
         self.probe, self.probe_from, self.probe_until = PLAIN, 0, 0
         self.probed = -math.inf  # when the last one ran
+        self.dropped = -math.inf  # when the drafter was last switched off
         self.probing = False  # in the step being planned
         self.fitted: dict[tuple[object, ...], Plan] = {}
 
@@ -158,6 +159,8 @@ class AutoPolicy:
             key=lambda step: step.rate * (MARGIN if step.way in favoured else 1),
             default=plain,
         )
+        if before.way.depth and not usual.way.depth:
+            self.dropped = now
         self.usual_for = None if self.crowded else (requests, 0, path)
         if self.costs.verifies.cells:
             self.speedup = usual.tokens * plain.expected_ms / usual.expected_ms
@@ -207,6 +210,8 @@ class AutoPolicy:
             length = max(2, min(SMALL // requests, int(PROBE_SHARE * PROBE_GAPS[0] / lost)))
         length += self.limits.lagged
         gap = min(max(length * lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
+        if requests < SMALL and not usual.way.depth:  # a few unlucky steps may have done that
+            gap = min(gap, max(self.now - self.dropped, SOON))
         # A probe can come to nothing, as when a prefill leaves no room for its tree.
         start = max(acceptance.seen(way) + gap, self.probed + 3 * SOON, self.now)
         if start <= self.due:
