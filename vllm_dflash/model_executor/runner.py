@@ -110,7 +110,7 @@ class Runner(Dispatcher):
         finally:  # they point into a cache that is gone
             self.step = self.general = None
             if isinstance(self.speculator, DrafterSpeculator):
-                self.speculator.cache.bind([], self.block_tables)
+                self.speculator.cache.groups.clear()
             torch.accelerator.empty_cache()
 
     def _profile(self, features: list[Tensor]) -> None:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 # A larger step keeps the GPU busy for longer than the host needs to launch it.
 MAX_TOKENS = 2048
-MIN_TOKENS = 512  # room for a short prompt beside a small batch
+PROMPT_TOKENS = 1024  # room for prompts beside a full batch
 
 
 def ladder(top: int, fineness: int) -> list[int]:
@@ -30,7 +30,7 @@ def default_token_sizes(config: "VllmConfig") -> list[int]:
     scheduler = config.scheduler_config
     decoding = scheduler.max_num_seqs * (config.num_speculative_tokens + 1)
     top = min(
-        max(decoding, MIN_TOKENS),
+        decoding + PROMPT_TOKENS,
         max(MAX_TOKENS, 2 * scheduler.max_num_seqs),
         scheduler.max_num_batched_tokens,
         scheduler.max_num_seqs * config.model_config.max_model_len,
