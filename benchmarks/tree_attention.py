@@ -2,44 +2,26 @@
 
     python benchmarks/tree_attention.py
 
-`one kernel` is ours. `merged` is FlashAttention over the context, then a Triton kernel that
-attends within the tree and merges the two.
+`one kernel` is ours alone. `merged` is FlashAttention over the context, then ours over the tree.
 """
 
 import torch
-from vllm.triton_utils import tl, triton
+from vllm.triton_utils import triton
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
+from vllm_dflash.model_executor.attention.paged import flash_context
 from vllm_dflash.model_executor.attention.target import USUAL_ROWS
 from vllm_dflash.model_executor.forward import SHORT_CONTEXT
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
-from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, attend, plan_tiles
+from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
+from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
 LAYERS, PAGE = 12, 16  # a cache for each layer, so that reads miss the L2 as in a model
 SHAPES = [(16, 3, 64), (8, 4, 128)]  # K/V heads, query heads for each, head size
 CASES = [(1, 64, 300), (8, 16, 300), (32, 8, 300), (128, 4, 300), (1, 32, 7000), (8, 16, 7000)]
-
-
-@triton.jit
-def _merge(
-    out, query, key, value, masks, lse, lse_stride, scale,
-    NODES: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-):  # fmt: skip
-    head, node, dim = tl.program_id(1), tl.arange(0, max(NODES, 16)), tl.arange(0, SIZE)
-    row, live = tl.program_id(0) * NODES + node, node < NODES
-    at = (row[:, None] * HEADS * GROUP + head) * SIZE + dim[None, :]
-    kv = (row[:, None] * HEADS + head // GROUP) * SIZE + dim[None, :]
-    k, v = tl.load(key + kv, live[:, None], 0.0), tl.load(value + kv, live[:, None], 0.0)
-    score = tl.dot(tl.load(query + at, live[:, None], 0.0), tl.trans(k)) * scale
-    seen = (tl.load(masks + row, live, 1)[:, None] >> node[None, :].to(tl.int64)) & 1 != 0
-    score = tl.where(seen, score, float("-inf"))
-    context = tl.load(lse + head * lse_stride + row, live, 0.0)
-    top = tl.maximum(tl.max(score, axis=1), context)
-    weight, share = tl.exp(score - top[:, None]), tl.exp(context - top)
-    mixed = tl.dot(weight.to(v.dtype), v) + share[:, None] * tl.load(out + at, live[:, None], 0.0)
-    tl.store(out + at, mixed / (tl.sum(weight, axis=1) + share)[:, None], live[:, None])
 
 
 class Case:
@@ -50,9 +32,11 @@ class Case:
         tokens, pages = requests * nodes, (context + nodes) // PAGE + 1
         blocks = torch.randperm(requests * pages, dtype=torch.int32).view(requests, pages)
         self.table = PageTable(blocks, PAGE, PAGE)
-        self.caches = torch.randn(LAYERS, blocks.numel(), PAGE, heads, 2 * size).bfloat16()
+        self.caches = torch.randn(
+            LAYERS, blocks.numel(), PAGE, heads, 2 * size, dtype=torch.bfloat16
+        )
         self.query = torch.randn(tokens, heads * group, size).bfloat16()
-        self.out = torch.empty_like(self.query)
+        self.out, self.layer = torch.empty_like(self.query), Layer(size**-0.5)
         self.rows = rows = Rows(InputBuffers(requests, tokens, blocks.device))
         node = torch.arange(tokens) % nodes
         rows.place[:] = rows.positions[:] = context + node
@@ -60,47 +44,47 @@ class Case:
         rows.query_start[:] = torch.arange(requests + 1) * nodes
         state = torch.arange(requests, dtype=torch.int32)
         self.work = Pass(rows, rows.query_start, state, state[-1:] + 1, requests, tokens)
-        own = self.caches[-1][blocks.long()].flatten(1, 2)[:, context : context + nodes]
-        self.key, self.value = (part.flatten(0, 1).contiguous() for part in own.chunk(2, -1))
 
-    def one_kernel(self, tuning=None):
+    def tiles(self, rows_each):
         heads, group, size = self.shape
         units = torch.cuda.get_device_properties().multi_processor_count
-        each = USUAL_ROWS * group if self.context <= SHORT_CONTEXT else None
-        tuning = tuning or tuning_for(self.work.tokens * heads * group, each, 2 * size, units)
-        tiles = plan_tiles(self.work, heads, group, tuning)
-        for cache in self.caches.transpose(2, 3):
-            attend(self.out, self.query, cache, self.table, self.work, tiles, Layer(size**-0.5))
+        each = rows_each and rows_each * group
+        tuning = tuning_for(self.work.tokens * heads * group, each, 2 * size, units)
+        return plan_tiles(self.work, heads, group, tuning)
 
-    def flash(self, keys, causal, then=None):
+    def flash(self, keys, causal):
+        """FlashAttention's metadata, as vLLM builds it for a graph."""
         (heads, group, size), starts = self.shape, self.rows.query_start
         lengths = torch.full_like(starts[1:], keys)
         schedule = get_scheduler_metadata(
             len(lengths), self.nodes, 8192, heads * group, heads, size, lengths,
             cu_seqlens_q=starts, page_size=PAGE, causal=causal, num_splits=32,
         )  # fmt: skip
-        for cache in self.caches:
-            result = flash_attn_varlen_func(
-                self.query, *cache.chunk(2, -1), self.nodes, starts, 8192, seqused_k=lengths,
-                causal=causal, block_table=self.table.blocks, out=self.out, fa_version=3,
-                scheduler_metadata=schedule, num_splits=32, return_softmax_lse=then is not None,
-            )  # fmt: skip
-            if then is not None:
-                then(result[1])
+        return FlashAttentionMetadata(
+            len(self.query), self.nodes, starts, 8192, lengths, self.table.blocks, None,
+            scheduler_metadata=schedule, max_num_splits=32,
+        )  # fmt: skip
 
-    def chain(self):
-        self.flash(self.context + self.nodes, causal=True)
+    def one_kernel(self):
+        tiles = self.tiles(USUAL_ROWS if self.context <= SHORT_CONTEXT else None)
+        for cache in self.caches.transpose(2, 3):
+            attend(self.out, self.query, cache, self.table, self.work, tiles, self.layer)
 
     def merged(self):
-        heads, group, size = self.shape
+        tiles, flash = self.tiles(USUAL_ROWS), self.flash(self.context, causal=False)
+        for cache in self.caches.transpose(2, 3):
+            lse = flash_context(self.out, self.query, cache, flash, self.layer)
+            context = Context(lse, flash.seq_lens)
+            attend(self.out, self.query, cache, self.table, self.work, tiles, self.layer, context)
 
-        def merge(lse):
-            _merge[(self.work.requests, heads * group)](
-                self.out, self.query, self.key, self.value, self.rows.mask, lse, lse.stride(0),
-                size**-0.5, self.nodes, heads, group, size,
+    def chain(self):
+        flash = self.flash(self.context + self.nodes, causal=True)
+        for cache in self.caches:
+            flash_attn_varlen_func(
+                self.query, *cache.chunk(2, -1), self.nodes, flash.query_start_loc, 8192,
+                seqused_k=flash.seq_lens, causal=True, block_table=flash.block_table, out=self.out,
+                fa_version=3, scheduler_metadata=flash.scheduler_metadata, num_splits=32,
             )  # fmt: skip
-
-        self.flash(self.context, causal=False, then=merge)
 
     def time(self, way):
         self.chain()

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.kernels.world import PAGE, World
-from vllm_dflash.spec_decode.kernels.attention import Layer, Pass, attend, plan_tiles
+from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
+from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import Tuning
 
 pytestmark = pytest.mark.gpu
@@ -83,3 +84,33 @@ def test_rows_attend_as_their_masks_say(device, case):
         torch.testing.assert_close(
             out.float(), expected, atol=1e-4 if device == "cpu" else 0.03, rtol=0
         )
+
+
+@pytest.mark.parametrize(("programs", "prompt_start"), [(0, 0), (0, 29), (48, 29)])
+def test_rows_carry_on_from_attention_over_their_context(device, programs, prompt_start):
+    world, size = World(device, 0, max_len=320), 64
+    world.context[4] = world.batch.computed[world.row[4]] = prompt_start
+    fill_rows(world)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    query = torch.randn(sum(LENGTHS), HEADS * GROUP, size, device=device).to(dtype)
+    cache = torch.randn(world.table.blocks.numel(), HEADS, PAGE, 2 * size, device=device).to(dtype)
+    layer, out = Layer(size**-0.5), torch.empty_like(query)
+    lse = torch.empty(HEADS * GROUP, len(query), device=device)
+    for request, (state, n) in enumerate(zip(world.row, world.context, strict=True)):
+        at = slice(*world.rows.query_start[request : request + 2].tolist())
+        own = cache[world.table.blocks[state].long()].float().transpose(1, 2).flatten(0, 1)[:n]
+        k, v = own.repeat_interleave(GROUP, 1).chunk(2, -1)
+        scores = torch.einsum("qhd,khd->hqk", query[at].float(), k) * layer.scale
+        lse[:, at], out[at] = (
+            scores.logsumexp(-1),
+            torch.einsum("hqk,khd->qhd", scores.softmax(-1), v),
+        )
+
+    batch = world.batch
+    work = Pass(world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query))
+    tiles = plan_tiles(work, HEADS, GROUP, Tuning(32, 32, 32, 4, 2, programs))
+    attend(out, query, cache, world.table, work, tiles, layer, Context(lse, batch.computed))
+    expected = reference(world, query, cache, layer, 999)
+    torch.testing.assert_close(
+        out.float(), expected, atol=1e-4 if device == "cpu" else 0.03, rtol=0
+    )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
 
 # Up to these, our attention kernel's small tiles win.
-SHORT_CONTEXT, SHORT_PROMPT = 1024, 512
+SHORT_CONTEXT, SHORT_PROMPT = 768, 512
 
 
 class Forward:

@@ -14,8 +14,8 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_dflash.model_executor.attention.paged import RowMetadata, obstacle, page_table, route
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
-from vllm_dflash.spec_decode.kernels.attention import Pass
 from vllm_dflash.spec_decode.kernels.paging import map_slots
+from vllm_dflash.spec_decode.kernels.tiles import Pass
 
 
 class DraftCache:

@@ -8,12 +8,14 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
+from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels import attention
+from vllm_dflash.spec_decode.kernels.tiles import Pass, Tiles, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
 # Their caches are [pages, heads, page size, K and V].
@@ -43,7 +45,16 @@ def outruns_backend(layer: Any) -> bool:
         obstacle(layer) is None
         and current_platform.is_cuda()
         and current_platform.is_device_capability(90)
-        and layer.head_size <= 128
+        and layer.head_size <= 64
+        and not layer.kv_cache_dtype.startswith("fp8")
+    )
+
+
+def flash_reads_context(layer: Any) -> bool:
+    """Whether FlashAttention 3 can attend to this layer's context on our kernel's behalf."""
+    return (
+        getattr(layer.impl, "vllm_flash_attn_version", None) == 3
+        and layer.sliding_window is None
         and not layer.kv_cache_dtype.startswith("fp8")
     )
 
@@ -58,11 +69,29 @@ def page_table(group: AttentionGroup, tables: BlockTables) -> PageTable:
 class RowMetadata:
     """For one pass and one cache group."""
 
-    work: attention.Pass
+    work: Pass
     table: PageTable
-    rows_each: int | None  # a request's usual number of rows; None for trees over long contexts
+    rows_each: int | None  # a request's usual number of rows; None to tile for long contexts
     causal: bool = False
-    tiles: dict[tuple[int, int, int], attention.Tiles] = field(default_factory=dict)
+    # FlashAttention's metadata for the requests' contexts alone, and their lengths by state row.
+    context: tuple[Any, Tensor] | None = None
+    tiles: dict[tuple[int, int, int], Tiles] = field(default_factory=dict)
+
+
+def flash_context(
+    output: Tensor, query: Tensor, cache: Tensor, flash: Any, scores: attention.Layer
+) -> Tensor:
+    """Attend to the contexts, which FlashAttention reads faster when they are long: the LSE."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func  # needs a GPU
+
+    keys, values = map(canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
+    _, lse = flash_attn_varlen_func(
+        query, keys, values, flash.max_query_len, flash.query_start_loc, flash.max_seq_len,
+        seqused_k=flash.seq_lens, softmax_scale=scores.scale, softcap=scores.softcap,
+        block_table=flash.block_table, out=output, scheduler_metadata=flash.scheduler_metadata,
+        num_splits=flash.max_num_splits, fa_version=3, return_softmax_lse=True,
+    )  # fmt: skip
+    return lse
 
 
 def _attend(
@@ -74,7 +103,7 @@ def _attend(
         each = metadata.rows_each and metadata.rows_each * shape[1]
         units = current_platform.num_compute_units(query.device.index)
         tuning = tuning_for(work.tokens * q_heads, each, size * output.element_size(), units)
-        metadata.tiles[shape] = attention.plan_tiles(work, *shape[:2], tuning)
+        metadata.tiles[shape] = plan_tiles(work, *shape[:2], tuning)
     descales: tuple[Tensor | None, ...] = (None, None, None)
     if impl.kv_cache_dtype.startswith("fp8"):
         cache = cache.view(current_platform.fp8_dtype())
@@ -88,7 +117,12 @@ def _attend(
         sinks=impl.sinks,
         descales=descales,
     )
-    attention.attend(output, query, cache, metadata.table, work, metadata.tiles[shape], scores)
+    context = None
+    if metadata.context is not None:
+        flash, lengths = metadata.context
+        context = attention.Context(flash_context(output, query, cache, flash, scores), lengths)
+    tiles = metadata.tiles[shape]
+    attention.attend(output, query, cache, metadata.table, work, tiles, scores, context)
     return output
 
 

@@ -11,15 +11,16 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_dflash.model_executor.attention.paged import (
     RowMetadata,
+    flash_reads_context,
     outruns_backend,
     page_table,
     route,
 )
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
-from vllm_dflash.spec_decode.kernels.attention import Pass
 from vllm_dflash.spec_decode.kernels.move_kv import Mover
 from vllm_dflash.spec_decode.kernels.paging import gather_tables, map_slots
+from vllm_dflash.spec_decode.kernels.tiles import Pass
 
 if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
@@ -32,7 +33,7 @@ SPLIT_TOKENS = 4096
 class Kernel(Enum):
     BACKEND = auto()  # vLLM's, for chains
     SHORT = auto()  # ours, tuned for short contexts
-    LONG = auto()  # ours, for trees over long contexts
+    LONG = auto()  # ours, for trees over long contexts, with FlashAttention's help if it can
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,26 +91,28 @@ class TargetAttention:
         return build_slot_mappings_by_layer(mappings, self.runner.kv_cache_config)
 
     def metadata(self, shape: Shape) -> dict[str, Any]:
-        return self._for_backend(shape) if shape.kernel is Kernel.BACKEND else self._for_ours(shape)
-
-    def _for_ours(self, shape: Shape) -> dict[str, Any]:
-        batch, rows, tokens, short = (
-            self.batch,
-            self.rows,
-            shape.tokens,
-            shape.kernel is Kernel.SHORT,
-        )
-        requests = min(tokens, batch.max_requests if short else self.tree_requests)
+        if shape.kernel is Kernel.BACKEND:
+            return self._for_backend(shape, self.rows.seq_lens, causal=True)
+        batch, rows, tokens = self.batch, self.rows, shape.tokens
+        long = shape.kernel is Kernel.LONG
+        requests = min(tokens, self.tree_requests if long else batch.max_requests)
         work = Pass(rows, rows.query_start, batch.row, batch.requests, requests, tokens)
+        layers = self.runner.compilation_config.static_forward_context
+        contexts = {}
+        if long and any(flash_reads_context(layers[g.layer_names[0]]) for g in self.groups):
+            lengths = rows.seq_lens - rows.query_start.diff()
+            contexts = self._for_backend(shape, lengths, causal=False)
         by_layer = {}
         for group in self.groups:
-            metadata = RowMetadata(
-                work, page_table(group, self.tables), USUAL_ROWS if short else None
-            )
+            table, name = page_table(group, self.tables), group.layer_names[0]
+            metadata = RowMetadata(work, table, None if long else USUAL_ROWS)
+            if contexts and all(flash_reads_context(layers[n]) for n in group.layer_names):
+                context = contexts[name], batch.computed
+                metadata = RowMetadata(work, table, USUAL_ROWS, context=context)
             by_layer |= dict.fromkeys(group.layer_names, metadata)
         return by_layer
 
-    def _for_backend(self, shape: Shape) -> dict[str, Any]:
+    def _for_backend(self, shape: Shape, seq_lens: torch.Tensor, causal: bool) -> dict[str, Any]:
         """The back end's builder runs inside the graph."""
         runner, rows, tokens = self.runner, self.rows, shape.tokens
         requests = min(tokens, self.batch.max_requests)
@@ -127,12 +130,13 @@ class TargetAttention:
             rows.query_start[: requests + 1],
             torch.arange(requests + 1, dtype=torch.int32, device="cpu") * tokens // requests,
             shape.longest,
-            rows.seq_lens,
+            seq_lens,
             runner.max_model_len,
             [table[:requests] for table in self.tables.input_block_tables],
             self.tables.slot_mappings[:, :tokens],
             runner.kv_cache_config,
             positions=rows.positions[:tokens],
+            causal=causal,
         )
 
     def commit(self, verdict: Verdict, requests: int) -> None:

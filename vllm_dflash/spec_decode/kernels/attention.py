@@ -1,33 +1,27 @@
 """Paged attention for `Rows`: prompts, trees and two-way blocks in one launch.
 
-A tile is up to BLOCK_M (token, query head) pairs of one request and one K/V head. When there are
-too few tiles to fill the card, their keys are split, and the last part to finish merges them.
+Each program takes a tile. Where a tile's keys are split, the last part to finish merges them.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.triton_utils import tl, triton
 
-from vllm_dflash.spec_decode.buffers import PageTable, Rows
+from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels.paging import slot_of
-from vllm_dflash.spec_decode.kernels.tuning import Tuning
+from vllm_dflash.spec_decode.kernels.tiles import MAX_SPLITS, Pass, Tiles
 
-MAX_SPLITS = tl.constexpr(16)
 LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(1 << 30)
 
 
-@dataclass(frozen=True)
-class Tiles:
-    """The work of one pass, for all its layers of one shape."""
+class Context(NamedTuple):
+    """Says that `out` already holds each row's attention over its request's first tokens."""
 
-    entries: Tensor  # [n, 4]: first pair, end of the request's pairs, state row, split | splits
-    arrivals: Tensor  # [n * K/V heads], zero between launches
-    splittable: int  # only entries below this are ever split
-    tuning: Tuning
+    lse: Tensor  # [heads, tokens]
+    lengths: Tensor  # by state row
 
 
 class Layer(NamedTuple):
@@ -39,31 +33,6 @@ class Layer(NamedTuple):
     causal: bool = False  # a row sees nothing past its own place
     sinks: Tensor | None = None
     descales: tuple[Tensor | None, ...] = (None, None, None)  # of FP8 queries, keys and values
-
-
-@triton.jit(do_not_specialize=["bound", "size", "splittable"])
-def _plan(
-    entries, query_start, state_rows, requests, bound, size, splittable,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    request = tl.arange(0, REQUESTS)
-    real = request < tl.minimum(tl.load(requests), bound)
-    pairs = tl.load(query_start + request + 1, real, 0) - tl.load(query_start + request, real, 0)
-    tiles = tl.cdiv(pairs * GROUP, BLOCK_M)
-    total = tl.sum(tiles)
-    splits = tl.minimum(tl.maximum(splittable // tl.maximum(total, 1), 1), MAX_SPLITS)
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tile = entry // splits
-    before = tl.cumsum(tiles, 0)[None, :] <= tile[:, None]
-    owner = tl.sum(before.to(tl.int32), axis=1)
-    used = tile < total
-    first = tl.load(query_start + owner, used, 0) * GROUP
-    first += (tile - tl.sum(tl.where(before, tiles[None, :], 0), axis=1)) * BLOCK_M
-    at, inside = entries + entry * 4, entry < size
-    tl.store(at, first, mask=inside)
-    tl.store(at + 1, tl.load(query_start + owner + 1, used, 0) * GROUP, mask=inside)
-    tl.store(at + 2, tl.load(state_rows + owner, used, 0), mask=inside)
-    tl.store(at + 3, entry % splits * 256 + splits, mask=inside)
 
 
 @triton.jit
@@ -85,12 +54,12 @@ def _merge(parts, stride, splits, BLOCK_M: tl.constexpr, PADDED: tl.constexpr):
     return mixed, top, tl.sum(totals * tl.exp2(tops - top[None, :]), axis=0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["lse_stride"])
 def _attend(
     out, out_stride, query, query_stride, query_head_stride,
     cache, page_stride, head_stride, token_stride, table, table_stride,
     entries, arrivals, partials, positions, places, bases, masks, shared_window,
-    scale, sinks, q_descale, k_descale, v_descale,
+    scale, sinks, q_descale, k_descale, v_descale, context_lse, lse_stride, context_lens,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     PAGE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
@@ -119,6 +88,8 @@ def _attend(
 
     high = tl.max(newest)
     low = tl.minimum(tl.min(tl.where(newest > 0, oldest, FAR)), high)
+    if context_lse is not None:
+        low = tl.load(context_lens + state)
     split = parts // 256
     splits = tl.minimum(parts % 256, tl.maximum((high - low) // SPLIT_KEYS, 1))
     if split >= splits:
@@ -127,7 +98,7 @@ def _attend(
     span = tl.cdiv(tl.cdiv(high - begin, splits), BLOCK_N) * BLOCK_N
     begin += split * span
     # Between these every row sees every key, so most blocks need no mask.
-    clear_from = tl.max(tl.where(newest > 0, oldest, 0))
+    clear_from = tl.maximum(tl.max(tl.where(newest > 0, oldest, 0)), low)
     clear_to = tl.min(tl.where(newest > 0, base, FAR))
 
     if q_descale is not None:
@@ -139,6 +110,12 @@ def _attend(
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
+    at_out = row[:, None].to(tl.int64) * out_stride + q_head[:, None] * SIZE + dim[None, :]
+    if context_lse is not None:  # carry on from another kernel's result
+        begun = live & (low > 0) & (split == 0)
+        top = tl.load(context_lse + q_head * lse_stride + row, begun, -1e30) * LOG2_E
+        total = begun.to(tl.float32)
+        mixed = tl.load(out + at_out, begun[:, None] & wide, 0.0).to(tl.float32)
     for at in range(begin, tl.minimum(begin + span, high), BLOCK_N):
         key = at + tl.arange(0, BLOCK_N)
         held = (key >= low) & (key < high)
@@ -180,31 +157,7 @@ def _attend(
     if v_descale is not None:
         mixed *= tl.load(v_descale)
     mixed /= tl.where(total > 0, total, 1.0)[:, None]
-    at_out = row[:, None].to(tl.int64) * out_stride + q_head[:, None] * SIZE + dim[None, :]
     tl.store(out + at_out, mixed, mask=live[:, None] & wide)
-
-
-class Pass(NamedTuple):
-    """One forward pass's rows. `requests` and `tokens` are bounds; the device knows the rest."""
-
-    rows: Rows
-    query_start: Tensor
-    state_rows: Tensor
-    count: Tensor  # of requests
-    requests: int
-    tokens: int
-    window: Tensor | None = None  # applies to every layer
-
-
-def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning) -> Tiles:
-    splittable = max(tuning.programs // heads, 1)
-    size = max(work.tokens * group // tuning.block_m + work.requests, splittable)
-    entries = work.count.new_empty(size, 4)
-    _plan[(triton.cdiv(size, 16),)](
-        entries, work.query_start, work.state_rows, work.count, work.requests, size, splittable,
-        group, tuning.block_m, triton.next_power_of_2(len(work.state_rows)), 16,
-    )  # fmt: skip
-    return Tiles(entries, entries.new_zeros(splittable * heads), splittable, tuning)
 
 
 def attend(
@@ -215,10 +168,12 @@ def attend(
     work: Pass,
     tiles: Tiles,
     layer: Layer,
+    context: Context | None = None,
 ) -> None:
     """`out` and `query` are [tokens, heads, size], `cache` [pages, K/V heads, page, 2 * size]."""
     _, heads, page, _ = cache.shape
     size, tuning, rows = query.shape[2], tiles.tuning, work.rows
+    lse, lengths = context or (None, None)
     padded = max(triton.next_power_of_2(size), 16)
     partials = out.new_empty(
         tiles.splittable * heads, tuning.block_m, padded + 2, dtype=torch.float32
@@ -227,7 +182,9 @@ def attend(
         out, out.stride(0), query, *query.stride()[:2], cache, *cache.stride()[:3],
         table.blocks, table.blocks.stride(0), tiles.entries, tiles.arrivals, partials,
         rows.positions, rows.place, rows.base, rows.mask, work.window,
-        layer.scale, layer.sinks, *layer.descales, layer.window, layer.softcap, layer.causal,
+        layer.scale, layer.sinks, *layer.descales,
+        lse, 0 if lse is None else lse.stride(0), lengths,
+        layer.window, layer.softcap, layer.causal,
         heads, query.shape[1] // heads, size, padded, page, table.block_size, table.block_stride,
         *tuning[:3], num_warps=tuning.warps, num_stages=tuning.stages,
     )  # fmt: skip

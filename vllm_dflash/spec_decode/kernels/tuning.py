@@ -17,7 +17,7 @@ class Tuning(NamedTuple):
 def tuning_for(pairs: int, pairs_each: int | None, head_bytes: int, units: int) -> Tuning:
     """For a pass with `pairs` (token, query head) pairs on a card with `units` multiprocessors.
 
-    `pairs_each` is a request's usual number for one K/V head, or None for trees over long contexts.
+    `pairs_each` is a request's usual number for one K/V head, or None for long contexts.
     """
     keys = min(max(16384 // head_bytes, 32), 128)
     if pairs_each is None:  # reading the keys is what costs, so read them for many rows at once
@@ -26,5 +26,6 @@ def tuning_for(pairs: int, pairs_each: int | None, head_bytes: int, units: int) 
     if pairs <= 64 * units:  # one wave of programs, so the time is that of the longest
         return Tuning(block_m, keys, keys, 4, 2, 3 * units)
     # Small programs, so that many are resident and hide each other's waits for memory.
-    warps = 2 if block_m * head_bytes <= 2048 else 4
-    return Tuning(block_m, min(keys, 64), 256, warps, 3, 6 * units)
+    if head_bytes <= 128 and pairs_each <= 32:
+        return Tuning(16, 32, 256, 1, 3, 6 * units)
+    return Tuning(block_m, min(keys, 64), 256, 4, 3, 6 * units)

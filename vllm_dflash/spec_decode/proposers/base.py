@@ -9,8 +9,8 @@ from vllm.v1.worker.gpu.input_batch import InputBuffers
 
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Rows, Verdict
-from vllm_dflash.spec_decode.kernels.attention import Pass
 from vllm_dflash.spec_decode.kernels.candidates import Candidates, shortlist
+from vllm_dflash.spec_decode.kernels.tiles import Pass
 
 
 class Cache(Protocol):

@@ -1,0 +1,74 @@
+"""Cut a forward pass's attention into tiles, once for all its layers.
+
+A tile is up to BLOCK_M (token, query head) pairs of one request and one K/V head. When there are
+too few tiles to fill the card, their keys are split.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+from vllm.triton_utils import tl, triton
+
+from vllm_dflash.spec_decode.buffers import Rows
+from vllm_dflash.spec_decode.kernels.tuning import Tuning
+
+MAX_SPLITS = tl.constexpr(16)
+
+
+class Pass(NamedTuple):
+    """One forward pass's rows. `requests` and `tokens` are bounds; the device knows the rest."""
+
+    rows: Rows
+    query_start: Tensor
+    state_rows: Tensor
+    count: Tensor  # of requests
+    requests: int
+    tokens: int
+    window: Tensor | None = None  # applies to every layer
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The work of one pass, for all its layers of one shape."""
+
+    entries: Tensor  # [n, 4]: first pair, end of the request's pairs, state row, split | splits
+    arrivals: Tensor  # [n * K/V heads], zero between launches
+    splittable: int  # only entries below this are ever split
+    tuning: Tuning
+
+
+@triton.jit(do_not_specialize=["bound", "size", "splittable"])
+def _plan(
+    entries, query_start, state_rows, requests, bound, size, splittable,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    request = tl.arange(0, REQUESTS)
+    real = request < tl.minimum(tl.load(requests), bound)
+    pairs = tl.load(query_start + request + 1, real, 0) - tl.load(query_start + request, real, 0)
+    tiles = tl.cdiv(pairs * GROUP, BLOCK_M)
+    total = tl.sum(tiles)
+    splits = tl.minimum(tl.maximum(splittable // tl.maximum(total, 1), 1), MAX_SPLITS)
+    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tile = entry // splits
+    before = tl.cumsum(tiles, 0)[None, :] <= tile[:, None]
+    owner = tl.sum(before.to(tl.int32), axis=1)
+    used = tile < total
+    first = tl.load(query_start + owner, used, 0) * GROUP
+    first += (tile - tl.sum(tl.where(before, tiles[None, :], 0), axis=1)) * BLOCK_M
+    at, inside = entries + entry * 4, entry < size
+    tl.store(at, first, mask=inside)
+    tl.store(at + 1, tl.load(query_start + owner + 1, used, 0) * GROUP, mask=inside)
+    tl.store(at + 2, tl.load(state_rows + owner, used, 0), mask=inside)
+    tl.store(at + 3, entry % splits * 256 + splits, mask=inside)
+
+
+def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning) -> Tiles:
+    splittable = max(tuning.programs // heads, 1)
+    size = max(work.tokens * group // tuning.block_m + work.requests, splittable)
+    entries = work.count.new_empty(size, 4)
+    _plan[(triton.cdiv(size, 16),)](
+        entries, work.query_start, work.state_rows, work.count, work.requests, size, splittable,
+        group, tuning.block_m, triton.next_power_of_2(len(work.state_rows)), 16,
+    )  # fmt: skip
+    return Tiles(entries, entries.new_zeros(splittable * heads), splittable, tuning)
