@@ -16,7 +16,12 @@ ROOT = Path(__file__).parents[2]
 SMALL = dict(max_num_seqs=2, max_num_batched_tokens=32)
 # More nodes than the longest path has positions, which vLLM's own counting does not expect.
 engine = shared_engine(
-    "qwen3", "dspark", options={"tree": 7}, spec={"num_speculative_tokens": 3}, **SMALL
+    "qwen3",
+    "dspark",
+    options={"tree": 7},
+    spec={"num_speculative_tokens": 3},
+    compilation_config={"prefill_cudagraph_capture_token_sizes": [4, 16]},
+    **SMALL,
 )
 
 
@@ -117,7 +122,7 @@ def test_vllms_speculative_metrics_are_right_with_trees(llm):
 def test_general_steps_are_counted_and_so_are_their_missed_graphs(llm):
     generate(llm, prompts(2), max_tokens=1)  # finishes any step that was left in flight
     before = readings(llm)
-    generate(llm, prompts(2, 50), max_tokens=6, presence_penalty=0.5)  # decodes beside a prefill
+    generate(llm, prompts(2, 60), max_tokens=6, presence_penalty=0.5)  # decodes beside a prefill
     got = changes(llm, before)
     assert got["steps"] == got["steps_general"] > got["steps_missed_graph"] > 0
 

@@ -46,7 +46,7 @@ def prepare() -> None:
 def install() -> None:
     """Patch this process, once: workers do, and so can a kernel test that has no engine."""
     prepare()
-    from vllm_dflash.emulator import attention, device, distributed, interpreter, ops
+    from vllm_dflash.emulator import attention, device, distributed, experts, interpreter, ops
 
-    for part in (device, distributed, interpreter, ops, attention):
+    for part in (device, distributed, interpreter, ops, experts, attention):
         part.install()

@@ -16,6 +16,7 @@ class EmulatedPlatform(Platform):
     device_name = device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    ray_device_key = "GPU"
     simple_compile_backend = "eager"
 
     @property
@@ -52,6 +53,10 @@ class EmulatedPlatform(Platform):
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         return (selected_backend or AttentionBackendEnum.TRITON_ATTN).get_path()
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_dflash.emulator.experts.Communicator"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

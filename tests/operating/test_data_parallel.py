@@ -1,0 +1,80 @@
+"""Two engines share the experts of one model, while each follows its own plans."""
+
+import asyncio
+import json
+import multiprocessing
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support import assert_matches_transformers, drafter, forked, prompts, tiny
+from tests.support.engines import DEFAULTS, OURS
+from tests.support.plans import RandomPolicy
+
+STALL_S = 120
+
+
+def write_experts(path, kind):
+    """GLM-4.5's layout: one layer more than transformers reads, which is the MTP drafter."""
+    experts = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    layers = dict(num_hidden_layers=3, first_k_dense_replace=1, head_dim=tiny.HEAD)
+    tiny.write_target(path, "glm4_moe", **experts, **layers)
+    shapes = {name: (tiny.WIDTH,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes["eh_proj"] = (tiny.WIDTH, 2 * tiny.WIDTH)
+    with tiny.seeded(kind, 0):
+        extra = {f"model.layers.2.{n}.weight": tiny.draw(n, shape) for n, shape in shapes.items()}
+    weights, config = path / "model.safetensors", path / "config.json"
+    save_file(load_file(weights) | extra, weights, {"format": "pt"})
+    changes = dict(num_hidden_layers=2, num_nextn_predict_layers=1)
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+async def serve(target, spec):
+    from vllm import AsyncEngineArgs, SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from vllm_dflash.model_executor import scheduler
+
+    def random_policy(options, limits, real=scheduler.make_policy):
+        return RandomPolicy(real(options, limits), limits, multiprocessing.current_process().name)
+
+    scheduler.make_policy = random_policy  # the engines are forked from this process
+    sizes = dict(max_num_seqs=2, max_num_batched_tokens=32, data_parallel_size=2)
+    args = AsyncEngineArgs(str(target), speculative_config=spec, **DEFAULTS | sizes)
+    engine = AsyncLLM.from_engine_args(args)
+
+    async def ask(rank, length, max_tokens):
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=0, ignore_eos=True)
+        prompt = {"prompt_token_ids": prompts(length, seed=length)[0]}
+        answers = engine.generate(prompt, params, str(length), data_parallel_rank=rank)
+        return [answer async for answer in answers][-1]
+
+    try:
+        async with asyncio.timeout(STALL_S):
+            outputs = [await ask(0, 5, 6)]  # the other rank idles from the very first step
+            outputs += await asyncio.gather(ask(0, 3, 14), ask(0, 9, 5), ask(1, 40, 20))
+        return outputs, engine.vllm_config
+    finally:
+        engine.shutdown()
+
+
+@forked
+@pytest.mark.parametrize("experts_draft", [False, True], ids=["dense drafter", "expert drafter"])
+def test_ranks_with_different_plans_and_an_idle_rank(experts_draft):
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    from vllm_dflash.settings import settings_of
+
+    spec = {"method": OURS, "num_speculative_tokens": 2}
+    if experts_draft:
+        target = tiny.written(write_experts, "experts", {})
+    else:
+        target = tiny.target("qwen3_moe", head_dim=tiny.HEAD, **tiny.EXPERTS)
+        spec["model"] = str(drafter("dspark"))
+    outputs, config = asyncio.run(serve(target, spec))
+
+    assert settings_of(config).delegated == experts_draft
+    assert_matches_transformers(outputs, target)
+    metrics = {(m.name, m.labels.get("engine")): m for m in get_metrics_snapshot()}
+    for engine in "01":
+        assert metrics["vllm:spec_decode_num_accepted_tokens", engine].value > 0

@@ -1,0 +1,77 @@
+"""Two ranks whose clocks disagree run the same plans, on the same drafts."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import assert_matches_transformers, forked, generate, prompts, speculation, start
+from tests.support.plans import randomize
+from vllm_dflash.model_executor.messages import order_of
+
+
+def skew_and_record(worker):
+    """Rank 1 runs late, and its events take long spans for short ones."""
+    runner, steps = worker.model_runner, []
+    execute = runner.execute_model
+
+    def recording(output, *args, **kwargs):
+        time.sleep(0.02 * worker.rank * (len(steps) % 3))
+        result = execute(output, *args, **kwargs)
+        if (order := order_of(output)) and order.load.requests:
+            steps.append((order, runner.drafting.verdict.packed.tolist()))
+        return result
+
+    runner.execute_model, worker.steps = recording, steps
+    if worker.rank:
+        torch.Event.elapsed_time = lambda start, end: 1 / (end.at - start.at)
+
+
+def check_two_ranks(**engine_args):
+    options = {"tree": 6, "widths": [1, 2, 4]}
+    sizes = dict(max_num_seqs=2, max_num_batched_tokens=32)
+    sizes["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [8, 32]}
+    llm = start("qwen3", "dspark", options=options, tensor_parallel_size=2, **sizes | engine_args)
+    llm.collective_rpc(skew_and_record)
+    assert_matches_transformers(generate(llm, prompts(3, 20), max_tokens=6))
+    randomize(llm, seed=1)
+    assert_matches_transformers(generate(llm, prompts(5, 14, seed=1), max_tokens=12))
+    # Unseeded, so the ranks must also agree on the seeds that they make up.
+    sampled = generate(llm, prompts(4, 9), max_tokens=4, temperature=1)
+    assert_matches_transformers(sampled, greedy=False)
+
+    first, second = llm.collective_rpc(lambda worker: worker.steps)
+    assert first == second
+    assert {order.plan.tree for order, _ in first} == {False, True}
+    assert all(order.captured for order, _ in first)
+    assert speculation(llm).accepted > 0
+    summary = llm.collective_rpc("speculation_summary")[0]
+    assert summary["steps"] and not summary["missed_graph"]
+
+
+@forked
+def test_multiprocessing_executor():
+    check_two_ranks(distributed_executor_backend="mp")
+
+
+@forked
+def test_ray_executor(tmp_path):
+    """Ray is no dependency of ours, so this runs only where it has been installed."""
+    ray = pytest.importorskip("ray")
+    paths = [str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ["HOME"] = str(tmp_path)  # Ray saves a token there
+    del os.environ["CUDA_VISIBLE_DEVICES"]  # or Ray would not take two made-up GPUs
+    # Keep to the loopback address. By default Ray finds its own by a route to a public server,
+    # and its dashboard's process asks cloud metadata services, even with usage statistics off.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
+        ray.init("local", num_cpus=1, num_gpus=2, object_store_memory=80 << 20)
+        try:
+            check_two_ranks(distributed_executor_backend="ray")
+        finally:
+            ray.shutdown()
