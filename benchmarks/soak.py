@@ -50,7 +50,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("target")
     add("drafter", nargs="?")
-    add("--options", type=json.loads, default={}, help="speculator_options, as JSON")
+    add("--options", help="speculator_options, as JSON")
     add("--prompts", type=Path, help="as for vllm-dflash bench (default: its built-in set)")
     add("--seconds", type=float, default=240, help="of traffic (default: 240)")
     add("--connections", type=int, default=512, help="at the peaks (default: 512)")
@@ -118,7 +118,8 @@ class Soak:
             self.url, connector=connector, timeout=aiohttp.ClientTimeout(), read_bufsize=1 << 20
         ) as self.http:
             try:
-                client = self.client = await asyncio.wait_for(self.start(), self.args.start_timeout)
+                async with asyncio.timeout(self.args.start_timeout):
+                    client = self.client = await self.start()
             except TimeoutError:
                 self.hang = f"the server did not start in {self.args.start_timeout:g} s"
                 return
@@ -277,10 +278,10 @@ def main() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    spec = {"method": METHOD, "speculator_options": args.options}
-    spec |= {"model": args.drafter} if args.drafter else {}
-    serve = ["serve", args.target, "--speculative-config", json.dumps(spec), *args.server]
-    serve += ["--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"]
+    # With dots, so that the user's own --speculative-config.KEY flags add to these.
+    spec = {"method": METHOD, "model": args.drafter, "speculator_options": args.options}
+    serve = ["serve", args.target, *(f"--speculative-config.{k}={v}" for k, v in spec.items() if v)]
+    serve += [*args.server, "--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"]
     with launched(serve, args.out / "server.log") as server:
         soak = Soak(args, server, port)
         asyncio.run(soak.run())
