@@ -24,15 +24,21 @@ class DSparkProposer(DFlashProposer):
         return self.model.markov_bias(units).T.contiguous()
 
     def walk(self, pool: Pool, hidden: Tensor, candidates: Candidates, beam: int) -> None:
-        embeds = self.model.model.markov_head.markov_w1.weight
+        table = self.model.model.markov_head.markov_w1.weight
         recurrent = getattr(self.model, "has_recurrent_markov_head", False)
         sure, sure_weight = self.confidence(hidden)
         state = None
         for level in range(hidden.shape[1]):
-            if recurrent:
-                embeds, state = self.recur(pool, hidden[:, level], state, level, beam)
             opinion = None if sure is None else sure[:, level]
-            markov = Markov(embeds, not recurrent, self.unembeds, opinion, sure_weight)
+            if recurrent:
+                before = self.tokens_above(pool, len(hidden), level, beam)
+                embeds, state = self.recur(pool, before, hidden[:, level], state, level)
+                if opinion is not None and sure_weight is not None:
+                    # The head reads the bare embedding. A tree's likeliest node stands for all.
+                    opinion = opinion + table.index_select(0, before[:, 0]).float() @ sure_weight
+                markov = Markov(embeds, False, self.unembeds, opinion)
+            else:
+                markov = Markov(table, True, self.unembeds, opinion, sure_weight)
             self.step(pool, candidates, level, beam, markov)
 
     def confidence(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -44,20 +50,22 @@ class DSparkProposer(DFlashProposer):
         logit = F.linear(hidden.float(), weight[:, :size], head.proj.bias)[..., 0]
         return logit, weight[0, size:] if head.with_markov else None
 
+    def tokens_above(self, pool: Pool, requests: int, level: int, beam: int) -> Tensor:
+        """[requests, beam], likeliest first."""
+        if level > 0:
+            return pool.token[:requests, (level - 1) * beam : level * beam]
+        anchors = self.rows.input_ids.index_select(0, self.rows.query_start[:requests])
+        return anchors[:, None].expand(-1, beam)
+
     def recur(
-        self, pool: Pool, hidden: Tensor, state: Tensor | None, level: int, beam: int
+        self, pool: Pool, before: Tensor, hidden: Tensor, state: Tensor | None, level: int
     ) -> tuple[Tensor, Tensor | None]:
         """Gated and recurrent heads: an embedding and a state for each node above `level`."""
-        requests = len(hidden)
-        if level == 0:
-            queries = self.rows.query_start[:requests]
-            before = self.rows.input_ids.index_select(0, queries).repeat_interleave(beam)
-        else:
-            above = slice((level - 1) * beam, level * beam)
-            before = pool.token[:requests, above].flatten()
-            if state is not None:
-                parent = pool.parent[:requests, above, None].long() % beam
-                state = state.unflatten(0, (requests, beam))
-                state = state.gather(1, parent.expand_as(state)).flatten(0, 1)
-        embeds, state = self.model.markov_step(before, hidden.repeat_interleave(beam, 0), state)
+        requests, beam = before.shape
+        if state is not None:
+            parent = pool.parent[:requests, (level - 1) * beam : level * beam, None].long() % beam
+            state = state.unflatten(0, (requests, beam))
+            state = state.gather(1, parent.expand_as(state)).flatten(0, 1)
+        hidden = hidden.repeat_interleave(beam, 0)
+        embeds, state = self.model.markov_step(before.flatten(), hidden, state)
         return embeds.contiguous(), state
