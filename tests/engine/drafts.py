@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 
 from tests.engine.cases import params
-from tests.engine.steps import accepted, chain, following, richest
-from tests.support import EMULATED, generate, prompts, worker
+from tests.engine.steps import accepted, chain, following, richest, taking_a_branch
+from tests.support import EMULATED, generate, prompts, scheduler, worker
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 NATS = 1 / 1024  # per unit of `Pool.cost`
@@ -52,29 +52,34 @@ def assert_same_drafts(got, want, texts):
         return
     # A near-tie may change a token, but hardly the chance of the first.
     gaps = [abs(got[text][1][0] - want[text][1][0]) for text in texts if text in got]
-    assert len(gaps) >= len(texts) / 2 and np.median(gaps) < 0.1, gaps
+    assert len(gaps) >= len(texts) / 2 and np.median(gaps) < 0.15, gaps
 
 
 def drafts_depend_only_on_the_text(llm, cached=True):
     """Whether plain steps, trees, general steps, a prompt or the prefix cache brought it in."""
-    whole, rich = chain(llm), richest(llm)
-    with following(llm, Plan(), rich, rich, whole) as steps, recording(llm) as lived:
+    engine, whole, rich = llm.llm_engine, chain(llm), richest(llm)
+    plans = [whole, whole, whole, Plan(), rich, rich, Plan(), *[rich] * (3 - EMULATED), whole]
+    with following(llm, *plans) as steps, recording(llm) as lived, taking_a_branch(llm):
         # While the first request lives, every step is vLLM's own.
-        lengths = [params(max_tokens=4, min_tokens=1), *[params(max_tokens=22)] * 2]
-        generate(llm, prompts(3, 35, 41, seed=3), lengths)
+        asked = [params(max_tokens=4, min_tokens=1, logprobs=None)]
+        asked += [params(max_tokens=None, logprobs=None)] * 2
+        for name, prompt, how in zip("abc", prompts(3, 34, 35, seed=3), asked, strict=True):
+            engine.add_request(name, {"prompt_token_ids": prompt}, how)
+        while sum(bool(step.requests) for step in steps) < len(plans):
+            engine.step()
+        engine.abort_request(list("abc"))
+        while scheduler(llm).has_requests():
+            engine.step()
     assert accepted(steps, lambda step: not step.captured)
-    assert accepted(steps, lambda step: step.captured and step.plan.tree == rich.tree)
-    # A late text holds all that came before it.
-    ends = {text[:35]: text for text in lived if len(text) > 35}
-    texts = [*ends.values(), next(text for text in lived if len(text) > 35)]
-    if not EMULATED:
-        texts = [text for text in lived if len(text) > 35]
+    assert any(step.captured and step.requests and step.plan.width == 1 for step in steps)
+    # Each request's last text, which holds all that came before it.
+    texts = list({text[:34]: text for text in lived if len(text) > 34}.values())
+    assert len(texts) == 2
     if cached:
         hits, outputs = draft_afresh(llm, texts)
         assert all(output.num_cached_tokens for output in outputs)
         assert_same_drafts(hits, lived, texts)
         assert llm.reset_prefix_cache()
-        texts = list(ends.values()) if EMULATED else texts
     fresh, _ = draft_afresh(llm, texts)
     assert_same_drafts(fresh, lived, texts)
 

@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import NamedTuple
 from unittest import mock
 
-from tests.support import generate, prompts, scheduler
+from tests.support import generate, prompts, scheduler, worker
 from vllm_dflash.spec_decode.policy.plan import Plan
 from vllm_dflash.spec_decode.policy.shapes import tree_rows
 
@@ -57,6 +57,23 @@ def accepted(steps, where=lambda step: True):
 
 def assert_speculated(steps):
     assert 0 < accepted(steps) < sum(sum(step.verified) for step in steps)
+
+
+@contextlib.contextmanager
+def taking_a_branch(llm):
+    """Fails unless some accepted path leaves a tree's first rows, so that K/V has to move."""
+    runner, branched = worker(llm).model_runner, []
+    run, verdict = runner.step.run, runner.drafting.verdict
+
+    def record(scheduled, order):
+        pending, count = run(scheduled, order), len(scheduled.num_scheduled_tokens)
+        depth = (verdict.num_sampled[:count, None].long() - 1).clamp_min(0)
+        branched.append((verdict.path[:count].gather(1, depth) != depth).any())
+        return pending
+
+    with mock.patch.object(runner.step, "run", record):
+        yield
+    assert any(branched)
 
 
 class Script:

@@ -90,7 +90,7 @@ def test_sampling_with_sync_scheduling():
 
 @forked
 def test_trees_on_a_sliding_target_and_drafter():
-    sliding, options = models.sliding_target(), {"policy": "fixed", "tree": 11}
+    sliding, options = models.sliding_target(), {"policy": "fixed", "tree": 11, "copy": True}
     caching = dict(enable_prefix_caching=True, prefix_cache_retention_interval=16)
     llm = launch(sliding, models.sliding_drafter(), options=options, **caching)
     run_checks(
@@ -128,7 +128,7 @@ def test_lora_replays_a_graph_for_each_width():
 
 def drafts_keep_to_plain_steps_on_an_fp8_cache(llm):
     """Transformers has no such cache, so the reference is this engine without drafts."""
-    inputs = prompts(*[14] if EMULATED else [14, 21] * 4, seed=6)
+    inputs = prompts(*[14, 21] * 4, seed=6)[slice(1, 2) if EMULATED else slice(None)]
     with following(llm, Plan()):
         wanted = generate(llm, inputs, max_tokens=8)
     with following(llm, richest(llm), chain(llm)) as steps:

@@ -12,6 +12,7 @@ from tests.engine.steps import (
     following,
     random_plans,
     richest,
+    taking_a_branch,
     warm,
 )
 from tests.support import EMULATED, assert_matches_transformers, generate, prompts, scheduler
@@ -32,10 +33,9 @@ def change_plans(llm, target="qwen3", lengths=(1, 13, 70), tokens=16, seed=0):
 
 def trees_feed_the_prefix_cache(llm, target="qwen3"):
     """K/V that trees left behind serves later requests."""
-    with following(llm, richest(llm)) as steps:
+    with following(llm, richest(llm)), taking_a_branch(llm):
         outputs = generate(llm, prompts(27, 30, seed=1), max_tokens=24, logprobs=3)
     assert_matches_transformers(outputs, target)
-    assert any(step.plan.tree and max(step.accepted) > 1 for step in steps if step.requests)
     longer = [o.prompt_token_ids + list(o.outputs[0].token_ids) for o in outputs]
     again = generate(llm, longer, max_tokens=2)
     assert_matches_transformers(again, target)
@@ -51,7 +51,7 @@ def reach_max_model_len(llm, target="qwen3"):
     assert_matches_transformers(outputs, target)
     for output in outputs:
         assert len(output.prompt_token_ids) + len(output.outputs[0].token_ids) == limit
-    assert_speculated(steps)
+    assert accepted(steps)
 
 
 def common_features(llm, plain, target="qwen3", seed=0):

@@ -1,0 +1,92 @@
+"""Each family of drafter proposes what vLLM's own speculator proposes, and stays exact."""
+
+from unittest import mock
+
+import pytest
+
+from tests.engine import drafts, models, traffic
+from tests.engine.cases import GRAMMARS, elsewhere
+from tests.engine.engines import launch, run_checks
+from tests.engine.steps import assert_speculated, following, richest, warm, watch
+from tests.support import (
+    assert_matches_transformers,
+    drafter,
+    forked,
+    generate,
+    prompts,
+    speculation,
+)
+
+# Stock's method, its drafts, and a function for the target and the drafter.
+FAMILIES = {
+    "dspark": (4, lambda: ("qwen3", "dspark")),
+    "dflash": (3, lambda: (models.sliding_target(), models.sliding_drafter())),
+    "eagle3": (3, lambda: ("qwen3", drafter("eagle3", draft_vocab_size=96))),
+    "eagle": (3, lambda: ("llama", models.eagle())),
+    "mtp": (3, lambda: (models.mimo(), None)),
+}
+
+
+def accepted_by_position(llm, target):
+    """One prompt takes two chunks."""
+    before = speculation(llm)
+    outputs = generate(llm, prompts(3, 22, 70, seed=8), max_tokens=14)
+    assert_matches_transformers(outputs, target)
+    after = speculation(llm)
+    counts = zip(after.accepted_by_position, before.accepted_by_position, strict=True)
+    return [after.drafts - before.drafts, *(new - old for new, old in counts)]
+
+
+def start_family(family, **arguments):
+    depth, pair = FAMILIES[family]
+    spec = {"num_speculative_tokens": depth}
+    llm = launch(*pair(), spec=spec, graphs=False, async_scheduling=False, **arguments)
+    return llm, pair()[0]
+
+
+@pytest.fixture
+def stock(family):
+    return elsewhere(lambda: accepted_by_position(*start_family(family, method=family)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@forked
+def test_fixed_accepts_what_stock_accepts(family, stock):
+    llm, target = start_family(family, options={"policy": "fixed"})
+    assert warm(llm).token_sizes
+    assert accepted_by_position(llm, target) == stock
+    assert stock[0] > stock[2] > 0
+    if family == "dspark":
+        drafts.window_hides_old_tokens(llm)
+
+
+@forked
+def test_trees_from_the_targets_own_mtp_layer():
+    """Its drafter reads the last hidden state, which shares a buffer with the head's input."""
+    mock.patch("vllm_dflash.model_executor.step.LOGITS_CHUNK", 7).start()  # as in a large batch
+    llm = launch(models.mimo(), options={"policy": "fixed", "tree": 7, "copy": True})
+    run_checks(
+        llm,
+        (traffic.change_plans, models.mimo(), (1, 13), 10),
+        (drafts.drafts_depend_only_on_the_text, False),
+    )
+
+
+@forked
+def test_no_drafter_copies_from_the_requests_own_text(plain):
+    llm = launch("qwen3", **GRAMMARS)
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=20))
+    assert_speculated(steps)
+    assert not any(step.plan.depth or step.missed_graph for step in steps)
+
+    # The row's last owner had text to copy. This one has none, as no token comes twice.
+    with following(llm, richest(llm)) as steps:
+        generate(llm, [[20, 21, 22]], max_tokens=2)
+    assert steps[1].plan.copy and steps[1].verified == [0]
+    run_checks(
+        llm,
+        traffic.padding_never_unmasks_a_grammar,
+        traffic.reach_max_model_len,
+        (traffic.churn, plain, 1, 6),
+    )

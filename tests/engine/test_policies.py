@@ -1,0 +1,64 @@
+"""The `ema` policy on real drafts, and engines that must keep to vLLM's own step."""
+
+from itertools import pairwise
+from unittest import mock
+
+from tests.engine import traffic
+from tests.engine.cases import GRAMMARS, ask, assert_right
+from tests.engine.engines import launch, run_checks
+from tests.engine.steps import assert_speculated, chain, following, warm, watch
+from tests.support import assert_matches_transformers, forked, generate, prompts
+
+
+def switches(llm, measure, tokens):
+    """Each change of `measure` under the engine's own policy."""
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(9, seed=9), max_tokens=tokens))
+    assert_speculated(steps)
+    steps = [step for step in steps if step.requests]
+    return steps, {(a, b) for a, b in pairwise(measure(step.plan) for step in steps) if a != b}
+
+
+@forked
+def test_ema_switches_widths_on_a_back_end_limited_to_uniform_batches(plain):
+    from vllm.v1.attention.backend import AttentionCGSupport
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder as Builder
+
+    options = {"policy": "ema", "widths": [2], "ema": {"lo": 0.3, "hi": 0.7, "alpha": 0.8}}
+    limited = mock.Mock(return_value=AttentionCGSupport.UNIFORM_BATCH)
+    with mock.patch.object(Builder, "get_cudagraph_support", limited):
+        llm = launch("qwen3", "dflash", options=options, async_scheduling=False, **GRAMMARS)
+    steps, changes = switches(llm, lambda plan: plan.width, 24)
+    assert changes == {(4, 2), (2, 4)}
+    assert not any(step.captured or step.missed_graph for step in steps)
+    with watch(llm) as steps:
+        assert_right(ask(llm, ["regex", "top-p", "penalties"]), plain)
+    assert_speculated(steps)
+
+
+@forked
+def test_ema_switches_eagles_depth():
+    slot = dict(candidate_steps=[0, 1, 3], ema_alpha=1, warmup_batches=0, update_interval=2)
+    llm = launch("qwen3", "eagle3", options={"policy": "ema", "ema": {"1": slot}}, graphs=False)
+    steps, changes = switches(llm, lambda plan: plan.depth, 40)
+    assert {step.plan.depth for step in steps} == {0, 1, 3}
+    assert any(a < b for a, b in changes) and any(a > b for a, b in changes)
+
+
+def seeded_requests_are_sampled(llm):
+    with following(llm, chain(llm)) as steps:
+        assert_right(ask(llm, ["temperature", "top-k", "regex"]), None)
+    assert_speculated(steps)
+
+
+@forked
+def test_vllms_own_speculator_under_our_plans():
+    spec = {"rejection_sample_method": "block", "num_speculative_tokens": 3}
+    llm = launch("qwen3", "eagle3", spec=spec, **GRAMMARS)
+    assert warm(llm).lagged
+    run_checks(
+        llm,
+        (traffic.change_plans, "qwen3", (1, 13, 70), 12),
+        traffic.reach_max_model_len,
+        seeded_requests_are_sampled,
+    )
