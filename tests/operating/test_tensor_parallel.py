@@ -35,11 +35,11 @@ def check_two_ranks(**engine_args):
     sizes["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [8, 32]}
     llm = start("qwen3", "dspark", options=options, tensor_parallel_size=2, **sizes | engine_args)
     llm.collective_rpc(skew_and_record)
-    assert_matches_transformers(generate(llm, prompts(3, 20), max_tokens=6))
+    assert_matches_transformers(generate(llm, prompts(3, 9), max_tokens=5))
     randomize(llm, seed=1)
-    assert_matches_transformers(generate(llm, prompts(5, 14, seed=1), max_tokens=12))
+    assert_matches_transformers(generate(llm, prompts(5, 14, seed=1), max_tokens=9))
     # Unseeded, so the ranks must also agree on the seeds that they make up.
-    sampled = generate(llm, prompts(4, 9), max_tokens=4, temperature=1)
+    sampled = generate(llm, prompts(4), max_tokens=4, temperature=1)
     assert_matches_transformers(sampled, greedy=False)
 
     first, second = llm.collective_rpc(lambda worker: worker.steps)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
+WATCHED, WATCH_PERIOD = 256, 4096  # of the steps that draft; watching one takes 20 to 50 us
+
 
 class Scheduler(scheduler.Scheduler):
     def __new__(cls, vllm_config: "VllmConfig", *args: Any, **kwargs: Any) -> "Scheduler":
@@ -48,6 +50,7 @@ class Scheduler(scheduler.Scheduler):
         self.general_prompts: set[str] = set()  # those whose prompts do not
         self.finished_at: float | None = None
         self.watch = AcceptanceWatch()
+        self.drafted_steps = 0
         self.step_stats: StepStats | None = None  # until `make_stats` sends them
         # With a table here, vLLM does not pad a one-token prompt with made-up drafts.
         self.dynamic_sd_lookup = [0] * (self.max_num_running_reqs + 1)
@@ -167,7 +170,8 @@ class Scheduler(scheduler.Scheduler):
             forecast=report.forecast,
         )
         self.speculation.observe(outcome)
-        if self.watch.observe(outcome):
+        self.drafted_steps += order.plan.depth > 0
+        if self.drafted_steps % WATCH_PERIOD < WATCHED and self.watch.observe(outcome):
             self._warn_of_low_acceptance()
         if self.collect_stats and at:
             plan, gain = order.plan, self.speculation.gain() or 0
