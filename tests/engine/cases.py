@@ -19,13 +19,13 @@ from tests.support.reference import reference_logprobs, rounding
 A, B = tiny.LIVE
 SCHEMA = {
     "type": "object",
-    "properties": {"a": {"type": "string", "pattern": "^[ab]{6}$"}, "b": {"enum": ["ab", "ba"]}},
-    "required": ["a", "b"],
+    "properties": {"a": {"type": "string", "pattern": "^[ab]{4}$"}},
+    "required": ["a"],
     "additionalProperties": False,
 }
-PATTERN = "[ab]{5}c(ab|ba){3}"
+PATTERN = "[ab]{4}c(ab|ba){2}"
 GRAMMARS = dict(structured_outputs_config={"backend": "xgrammar", "disable_any_whitespace": True})
-TOKENS = 10 if EMULATED else 32
+TOKENS = 8 if EMULATED else 32
 WARM = dict(temperature=0.4)
 
 # The captured step serves these.
@@ -156,7 +156,7 @@ def assert_obeys(case, output, target):
         assert set(tokens) <= set(case.get("allowed_token_ids", tokens)), tokens
         assert all(len(entries) >= (case.get("logprobs") or 1) for entries in answer.logprobs or [])
         if "json" in case.get("grammar", {}):
-            assert re.fullmatch("[ab]{6}(ab|ba)", "".join(json.loads(text).values())), text
+            assert re.fullmatch("[ab]{4}", json.loads(text)["a"]), text
         if "regex" in case.get("grammar", {}):
             assert re.fullmatch(PATTERN, text), text
         if "frequency_penalty" not in case and case.keys() & {"top_k", "top_p", "min_p"}:

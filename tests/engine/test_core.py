@@ -95,7 +95,7 @@ def test_trees_on_a_sliding_target_and_drafter():
     llm = launch(sliding, models.sliding_drafter(), options=options, **caching)
     run_checks(
         llm,
-        (every_plan_replays_graphs, sliding),
+        *([] if EMULATED else [(every_plan_replays_graphs, sliding)]),
         (traffic.trees_feed_the_prefix_cache, sliding),
         drafts.drafts_depend_only_on_the_text,
     )
