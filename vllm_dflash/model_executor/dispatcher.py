@@ -20,6 +20,7 @@ from vllm_dflash.spec_decode.policy.plan import Limits
 
 class Dispatcher(GPUModelRunner):
     limits: Limits
+    decode_query_len: int
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)

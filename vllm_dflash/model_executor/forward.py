@@ -58,8 +58,8 @@ class Forward:
         limits, length = self.limits, self.runner.max_model_len
         for size in reversed(limits.token_sizes):
             trees = {False, bool(limits.tree_nodes) and size <= limits.tree_tokens}
-            steps = [(1, tree, context) for tree in sorted(trees) for context in (0, length)]
-            steps += [(size, False), (1, False)]
+            steps = [(1, tree, context) for tree in sorted(trees) for context in (0.0, length)]
+            steps += [(size, False, math.inf), (1, False, math.inf)]
             yield from filter(None, dict.fromkeys(self.shape(size, *step) for step in steps))
 
     def embed(self, tokens: int) -> None:

@@ -38,7 +38,7 @@ class DraftCache:
         self.groups = [(g.layer_names, page_table(g, tables)) for each in groups for g in each]
 
     def slots(self, rows: Rows, tokens: int) -> dict[str, Tensor]:
-        by_layer = {}
+        by_layer: dict[str, Tensor] = {}
         for names, table in self.groups:
             slots = rows.positions.new_empty(tokens)
             map_slots(slots, rows, table)

@@ -46,7 +46,7 @@ class Shape:
 
 
 def target_groups(runner: "Runner") -> list[AttentionGroup]:
-    drafter = getattr(runner.speculator, "draft_attn_layer_names", set())
+    drafter: set[str] = getattr(runner.speculator, "draft_attn_layer_names", set())
     groups = [group for each in runner.attn_groups for group in each]
     return [
         replace(group, layer_names=names)
@@ -102,7 +102,7 @@ class TargetAttention:
         if long and any(flash_reads_context(layers[g.layer_names[0]]) for g in self.groups):
             lengths = rows.seq_lens - rows.query_start.diff()
             contexts = self._for_backend(shape, lengths, causal=False)
-        by_layer = {}
+        by_layer: dict[str, Any] = {}
         for group in self.groups:
             table, name = page_table(group, self.tables), group.layer_names[0]
             metadata = RowMetadata(work, table, None if long else USUAL_ROWS)

@@ -17,11 +17,13 @@ from vllm_dflash.spec_decode.shapes import NODES
 
 @triton.jit
 def _accept(
-    packed, packed_stride, num_sampled, paths, picks, pick_start,
-    tokens, parents, depths, ancestors, offered,
-    requests, state_rows, fixeds, reaches, emitting, computed, text, text_stride,
-    total_len, last_sampled, TALLIES: tl.constexpr, NODES: tl.constexpr,
-):  # fmt: skip
+    packed: tl.tensor, packed_stride: tl.tensor, num_sampled: tl.tensor, paths: tl.tensor,
+    picks: tl.tensor, pick_start: tl.tensor, tokens: tl.tensor, parents: tl.tensor,
+    depths: tl.tensor, ancestors: tl.tensor, offered: tl.tensor, requests: tl.tensor,
+    state_rows: tl.tensor, fixeds: tl.tensor, reaches: tl.tensor, emitting: tl.tensor,
+    computed: tl.tensor, text: tl.tensor, text_stride: tl.tensor, total_len: tl.tensor,
+    last_sampled: tl.tensor, TALLIES: tl.constexpr, NODES: tl.constexpr,
+) -> None:  # fmt: skip
     request = tl.program_id(0)
     if request >= tl.load(requests):
         return
@@ -80,7 +82,15 @@ def accept(
 
 
 @triton.jit(do_not_specialize_on_alignment=["picks", "inputs", "starts"])
-def _match_chains(sampled, num_sampled, picks, inputs, starts, width, WIDTH: tl.constexpr):
+def _match_chains(
+    sampled: tl.tensor,
+    num_sampled: tl.tensor,
+    picks: tl.tensor,
+    inputs: tl.tensor,
+    starts: tl.tensor,
+    width: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
     request, depth = tl.program_id(0), tl.arange(0, WIDTH)
     start = tl.load(starts + request)
     drafts = tl.load(starts + request + 1) - start - 1

@@ -27,12 +27,12 @@ ABSENT = tl.constexpr(1 << 20)
 
 
 @triton.jit
-def _jump(parent):
+def _jump(parent: tl.tensor) -> tl.tensor:
     return tl.where(parent >= 0, tl.gather(parent, tl.maximum(parent, 0), 0), -1)
 
 
 @triton.jit
-def _path_sums(value, parent, JUMPS: tl.constexpr):
+def _path_sums(value: tl.tensor, parent: tl.tensor, JUMPS: tl.constexpr) -> tl.tensor:
     """Each node's value plus its ancestors', doubling the distance covered at every turn."""
     for _ in tl.static_range(JUMPS):
         value += tl.where(parent >= 0, tl.gather(value, tl.maximum(parent, 0), 0), 0)
@@ -41,7 +41,9 @@ def _path_sums(value, parent, JUMPS: tl.constexpr):
 
 
 @triton.jit
-def _best_chain(chance, parent, depth, node, JUMPS: tl.constexpr):
+def _best_chain(
+    chance: tl.tensor, parent: tl.tensor, depth: tl.tensor, node: tl.tensor, JUMPS: tl.constexpr
+) -> tl.tensor:
     """Which nodes lie on the path with the most expected tokens; the longest of equals."""
     worth = _path_sums(tl.where(chance > 0, chance + 1e-5, 0.0), parent, JUMPS)
     leaf = tl.argmax(tl.where(chance > 0, worth, -1.0), axis=0)
@@ -56,12 +58,15 @@ def _best_chain(chance, parent, depth, node, JUMPS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["drafted", "beam"])
 def _arrange(
-    out_token, out_parent, out_depth, out_ancestors, out_cost, out_bin, out_forecast, offered,
-    chains, pool_token, pool_parent, pool_bin, drafted, beam, bin_costs, matches,
-    state_rows, reaches, computed, text, text_stride, temperatures, width, copy, tree, max_len,
-    vocab, REACH: tl.constexpr, JUMPS: tl.constexpr, SCANNERS: tl.constexpr,
-    SIZE: tl.constexpr, POOL: tl.constexpr, NODES: tl.constexpr,
-):  # fmt: skip
+    out_token: tl.tensor, out_parent: tl.tensor, out_depth: tl.tensor, out_ancestors: tl.tensor,
+    out_cost: tl.tensor, out_bin: tl.tensor, out_forecast: tl.tensor, offered: tl.tensor,
+    chains: tl.tensor, pool_token: tl.tensor, pool_parent: tl.tensor, pool_bin: tl.tensor,
+    drafted: tl.tensor, beam: tl.tensor, bin_costs: tl.tensor, matches: tl.tensor,
+    state_rows: tl.tensor, reaches: tl.tensor, computed: tl.tensor, text: tl.tensor,
+    text_stride: tl.tensor, temperatures: tl.tensor, width: tl.tensor, copy: tl.tensor,
+    tree: tl.tensor, max_len: tl.tensor, vocab: tl.tensor, REACH: tl.constexpr, JUMPS: tl.constexpr,
+    SCANNERS: tl.constexpr, SIZE: tl.constexpr, POOL: tl.constexpr, NODES: tl.constexpr,
+) -> None:  # fmt: skip
     request = tl.program_id(0)
     reach = tl.load(reaches + request)
     if reach == 0:

@@ -36,7 +36,13 @@ class Layer(NamedTuple):
 
 
 @triton.jit
-def _merge(parts, stride, splits, BLOCK_M: tl.constexpr, PADDED: tl.constexpr):
+def _merge(
+    parts: tl.tensor,
+    stride: tl.tensor,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """Sum a tile's parts in a fixed order, so that the result repeats exactly."""
     lane, part = tl.arange(0, BLOCK_M), tl.arange(0, MAX_SPLITS)[:, None]
     cells, tail = lane[:, None] * PADDED + tl.arange(0, PADDED)[None, :], BLOCK_M * PADDED + lane
@@ -56,15 +62,18 @@ def _merge(parts, stride, splits, BLOCK_M: tl.constexpr, PADDED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["lse_stride"])
 def _attend(
-    out, out_stride, query, query_stride, query_head_stride,
-    cache, page_stride, head_stride, token_stride, table, table_stride,
-    entries, arrivals, partials, positions, places, bases, masks, shared_window,
-    scale, sinks, q_descale, k_descale, v_descale, context_lse, lse_stride, context_lens,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT_KEYS: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, out_stride: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
+    query_head_stride: tl.tensor, cache: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor,
+    token_stride: tl.tensor, table: tl.tensor, table_stride: tl.tensor, entries: tl.tensor,
+    arrivals: tl.tensor, partials: tl.tensor, positions: tl.tensor, places: tl.tensor,
+    bases: tl.tensor, masks: tl.tensor, shared_window: tl.tensor, scale: tl.tensor,
+    sinks: tl.tensor, q_descale: tl.tensor, k_descale: tl.tensor, v_descale: tl.tensor,
+    context_lse: tl.tensor, lse_stride: tl.tensor, context_lens: tl.tensor, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, PAGE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     entry, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first, last = tl.load(entries + entry * 4), tl.load(entries + entry * 4 + 1)
     state, parts = tl.load(entries + entry * 4 + 2), tl.load(entries + entry * 4 + 3)

@@ -28,18 +28,18 @@ MEMORY = tl.constexpr(256)  # counts are halved past this, so that old traffic f
 
 
 @triton.jit
-def bin_of(sampled, kind, step):
+def bin_of(sampled: tl.tensor, kind: tl.tensor, step: tl.tensor) -> tl.tensor:
     return (sampled * KINDS + kind) * STEPS + step
 
 
 @triton.jit
-def odds_step(probability):
+def odds_step(probability: tl.tensor) -> tl.tensor:
     odds = tl.log(tl.maximum(probability, 1e-6) / tl.maximum(1.0 - probability, 1e-6))
     return tl.minimum(tl.maximum(odds / ODDS_STEP + STEPS / 2, 0.0), STEPS - 1.0).to(tl.int32)
 
 
 @triton.jit
-def length_grade(length):
+def length_grade(length: tl.tensor) -> tl.tensor:
     return (length > 2).to(tl.int32) + (length > 4).to(tl.int32) + (length > 8).to(tl.int32)
 
 
@@ -59,9 +59,11 @@ def priors() -> torch.Tensor:
 
 @triton.jit
 def _count(
-    tries, hits, tokens, depths, ancestors, bins,
-    requests, state_rows, reaches, computed, text, text_stride, num_sampled, NODES: tl.constexpr,
-):  # fmt: skip
+    tries: tl.tensor, hits: tl.tensor, tokens: tl.tensor, depths: tl.tensor, ancestors: tl.tensor,
+    bins: tl.tensor, requests: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
+    computed: tl.tensor, text: tl.tensor, text_stride: tl.tensor, num_sampled: tl.tensor,
+    NODES: tl.constexpr,
+) -> None:  # fmt: skip
     request = tl.program_id(0)
     if request >= tl.load(requests):
         return
@@ -83,7 +85,9 @@ def _count(
 
 
 @triton.jit
-def _refresh(costs, tries, hits, priors, BINS: tl.constexpr):
+def _refresh(
+    costs: tl.tensor, tries: tl.tensor, hits: tl.tensor, priors: tl.tensor, BINS: tl.constexpr
+) -> None:
     at = tl.arange(0, BINS)
     tried, hit = tl.load(tries + at), tl.load(hits + at)
     chance = (hit + PRIOR_WEIGHT * tl.load(priors + at)) / (tried + PRIOR_WEIGHT)

@@ -25,7 +25,7 @@ class Candidates(NamedTuple):
 
 
 @triton.jit
-def _noise(seed, position, token):
+def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     """The noise that vLLM will add to the target's logit, so that both pick alike."""
     u = murmur3_uniform32(seed, position, token)
     return -tl.log(tl.where(u < 1e-3, u, -tl.log(tl.maximum(1.0 - u, 6e-8))))
@@ -33,10 +33,12 @@ def _noise(seed, position, token):
 
 @triton.jit(do_not_specialize=["per_request", "level", "level_step"])
 def _shortlist(
-    out_ids, out_scores, logits, logits_stride, vocab, to_target,
-    state_rows, reaches, computed, temperatures, seeds, per_request, level, level_step,
-    BUCKETS: tl.constexpr, LANES: tl.constexpr, DEALS: tl.constexpr,
-):  # fmt: skip
+    out_ids: tl.tensor, out_scores: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor,
+    vocab: tl.tensor, to_target: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
+    computed: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, per_request: tl.tensor,
+    level: tl.tensor, level_step: tl.tensor, BUCKETS: tl.constexpr, LANES: tl.constexpr,
+    DEALS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) // (BUCKETS // LANES)
     bucket = tl.program_id(0) % (BUCKETS // LANES) * LANES + tl.arange(0, LANES)
     request = row // per_request

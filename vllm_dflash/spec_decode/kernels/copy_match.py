@@ -13,9 +13,10 @@ POSITIONS = tl.constexpr(1 << 26)
 
 @triton.jit
 def _match(
-    out, enabled, state_rows, reaches, computed, text, text_stride,
-    LONGEST: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, enabled: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
+    computed: tl.tensor, text: tl.tensor, text_stride: tl.tensor, LONGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     request, scanner = tl.program_id(0), tl.program_id(1)
     if (tl.load(reaches + request) == 0) | (tl.load(enabled) == 0):
         return

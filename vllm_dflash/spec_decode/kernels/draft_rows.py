@@ -17,10 +17,13 @@ def _outputs(rows: Rows) -> tuple[Tensor, ...]:
 
 @triton.jit(do_not_specialize=["count"])
 def _context_rows(
-    input_ids, positions, owners, places, bases, masks, sources, lasts, query_start, count,
-    requests, tree, state_rows, fixeds, computed, text, text_stride, num_sampled, paths,
-    vocab, nowhere, STEPS: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    input_ids: tl.tensor, positions: tl.tensor, owners: tl.tensor, places: tl.tensor,
+    bases: tl.tensor, masks: tl.tensor, sources: tl.tensor, lasts: tl.tensor,
+    query_start: tl.tensor, count: tl.tensor, requests: tl.tensor, tree: tl.tensor,
+    state_rows: tl.tensor, fixeds: tl.tensor, computed: tl.tensor, text: tl.tensor,
+    text_stride: tl.tensor, num_sampled: tl.tensor, paths: tl.tensor, vocab: tl.tensor,
+    nowhere: tl.tensor, STEPS: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = row < count
     request = request_of(query_start, tl.load(requests), row, STEPS)
@@ -69,10 +72,13 @@ def context_rows(
 
 @triton.jit(do_not_specialize=["count", "each", "level"])
 def _draft_rows(
-    input_ids, positions, owners, places, bases, masks, sources, query_start, count, each,
-    state_rows, reaches, computed, text, text_stride, max_len, pool_tokens, pool_parents, level,
-    MASK_TOKEN: tl.constexpr, POOL: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    input_ids: tl.tensor, positions: tl.tensor, owners: tl.tensor, places: tl.tensor,
+    bases: tl.tensor, masks: tl.tensor, sources: tl.tensor, query_start: tl.tensor,
+    count: tl.tensor, each: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
+    computed: tl.tensor, text: tl.tensor, text_stride: tl.tensor, max_len: tl.tensor,
+    pool_tokens: tl.tensor, pool_parents: tl.tensor, level: tl.tensor, MASK_TOKEN: tl.constexpr,
+    POOL: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = row < count
     request, index = row // each, row % each

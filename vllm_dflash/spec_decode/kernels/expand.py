@@ -27,12 +27,14 @@ class Markov(NamedTuple):
 
 @triton.jit(do_not_specialize=["request_stride", "beam_stride", "sure_stride", "level", "beam"])
 def _expand(
-    tokens, parents, costs, bins, ids, scores, request_stride, beam_stride, to_target,
-    state_rows, reaches, computed, text, text_stride, temperatures,
-    embeds, unembeds, sure, sure_stride, sure_weight, level, beam,
-    RANK: tl.constexpr, BY_TOKEN: tl.constexpr, CHUNK: tl.constexpr,
+    tokens: tl.tensor, parents: tl.tensor, costs: tl.tensor, bins: tl.tensor, ids: tl.tensor,
+    scores: tl.tensor, request_stride: tl.tensor, beam_stride: tl.tensor, to_target: tl.tensor,
+    state_rows: tl.tensor, reaches: tl.tensor, computed: tl.tensor, text: tl.tensor,
+    text_stride: tl.tensor, temperatures: tl.tensor, embeds: tl.tensor, unembeds: tl.tensor,
+    sure: tl.tensor, sure_stride: tl.tensor, sure_weight: tl.tensor, level: tl.tensor,
+    beam: tl.tensor, RANK: tl.constexpr, BY_TOKEN: tl.constexpr, CHUNK: tl.constexpr,
     BEAM: tl.constexpr, BUCKETS: tl.constexpr, POOL: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     request = tl.program_id(0)
     if tl.load(reaches + request) == 0:
         return

@@ -23,9 +23,10 @@ class Picks:
 
 @triton.jit
 def _share_budget(
-    verified, offered, costs, requests, reaches, budget,
-    REQUESTS: tl.constexpr, DRAFTS: tl.constexpr, NODES: tl.constexpr,
-):  # fmt: skip
+    verified: tl.tensor, offered: tl.tensor, costs: tl.tensor, requests: tl.tensor,
+    reaches: tl.tensor, budget: tl.tensor, REQUESTS: tl.constexpr, DRAFTS: tl.constexpr,
+    NODES: tl.constexpr,
+) -> None:  # fmt: skip
     request, draft = tl.arange(0, REQUESTS), tl.arange(0, DRAFTS)
     drafting = tl.load(reaches + request, mask=request < tl.load(requests), other=0) > 0
     count = tl.load(offered + request, mask=drafting, other=0)
@@ -56,9 +57,10 @@ def share_budget(tree: Tree, batch: Batch, requests: int, drafts: int) -> None:
 
 @triton.jit
 def _offsets(
-    query_start, pick_start, seq_lens, verified, tokens, state_rows, fixeds, reaches, computed,
-    size, SIZE: tl.constexpr,
-):  # fmt: skip
+    query_start: tl.tensor, pick_start: tl.tensor, seq_lens: tl.tensor, verified: tl.tensor,
+    tokens: tl.tensor, state_rows: tl.tensor, fixeds: tl.tensor, reaches: tl.tensor,
+    computed: tl.tensor, size: tl.tensor, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
     if tl.load(tokens) == 0:
         return
     request = tl.arange(0, SIZE)
@@ -76,12 +78,14 @@ def _offsets(
 
 @triton.jit
 def _lay_out(
-    input_ids, positions, is_padding, owners, places, bases, masks, sources,
-    pick_rows, pick_requests, query_start, pick_start,
-    node_tokens, node_parents, node_depths, node_ancestors,
-    requests, tokens, state_rows, fixeds, computed, text, text_stride,
-    STEPS: tl.constexpr, NODES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    input_ids: tl.tensor, positions: tl.tensor, is_padding: tl.tensor, owners: tl.tensor,
+    places: tl.tensor, bases: tl.tensor, masks: tl.tensor, sources: tl.tensor, pick_rows: tl.tensor,
+    pick_requests: tl.tensor, query_start: tl.tensor, pick_start: tl.tensor, node_tokens: tl.tensor,
+    node_parents: tl.tensor, node_depths: tl.tensor, node_ancestors: tl.tensor, requests: tl.tensor,
+    tokens: tl.tensor, state_rows: tl.tensor, fixeds: tl.tensor, computed: tl.tensor,
+    text: tl.tensor, text_stride: tl.tensor, STEPS: tl.constexpr, NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     if tl.program_id(0) * BLOCK >= tl.load(tokens):
         return
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

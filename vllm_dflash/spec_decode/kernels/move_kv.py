@@ -14,11 +14,12 @@ from vllm_dflash.spec_decode.shapes import NODES
 
 @triton.jit
 def _move(
-    caches, page_stride, head_stride, token_stride, table, table_stride,
-    requests, tree, state_rows, computed, num_sampled, paths,
+    caches: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor,
+    table: tl.tensor, table_stride: tl.tensor, requests: tl.tensor, tree: tl.tensor,
+    state_rows: tl.tensor, computed: tl.tensor, num_sampled: tl.tensor, paths: tl.tensor,
     HEADS: tl.constexpr, WORDS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, NODES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     request = tl.program_id(0)
     if (tl.load(tree) == 0) | (request >= tl.load(requests)):
         return

@@ -10,13 +10,21 @@ BLOCK = 256
 
 
 @triton.jit
-def slot_of(blocks, place, live, BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr):
+def slot_of(
+    blocks: tl.tensor,
+    place: tl.tensor,
+    live: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+) -> tl.tensor:
     block = tl.load(blocks + place // BLOCK_SIZE, mask=live, other=0)
     return block.to(tl.int64) * BLOCK_STRIDE + place % BLOCK_SIZE
 
 
 @triton.jit
-def request_of(query_start, requests, row, STEPS: tl.constexpr):
+def request_of(
+    query_start: tl.tensor, requests: tl.tensor, row: tl.tensor, STEPS: tl.constexpr
+) -> tl.tensor:
     """The batch position that holds each row; `requests` for rows past the last."""
     found = row * 0
     for step in tl.static_range(STEPS):
@@ -27,9 +35,10 @@ def request_of(query_start, requests, row, STEPS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _map_slots(
-    slots, owners, places, table, table_stride, count, count_ptr,
-    BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    slots: tl.tensor, owners: tl.tensor, places: tl.tensor, table: tl.tensor,
+    table_stride: tl.tensor, count: tl.tensor, count_ptr: tl.tensor, BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = row < count
     if count_ptr is not None:
@@ -50,9 +59,10 @@ def map_slots(slots: Tensor, rows: Rows, table: PageTable, count: Tensor | None 
 
 @triton.jit
 def _gather_tables(
-    out, table, table_stride, state_rows, computed, seq_lens, requests, tokens, window,
-    BLOCK_SIZE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, table: tl.tensor, table_stride: tl.tensor, state_rows: tl.tensor,
+    computed: tl.tensor, seq_lens: tl.tensor, requests: tl.tensor, tokens: tl.tensor,
+    window: tl.tensor, BLOCK_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     if tl.load(tokens) == 0:
         return
     for request in range(tl.program_id(0), tl.load(requests), tl.num_programs(0)):

@@ -37,17 +37,19 @@ class Ancestry:
 
 
 @triton.jit
-def block_at(tables, group, index, mask):
+def block_at(tables: tl.tensor, group: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     table = tl.load(tables + group).to(tl.pointer_type(tl.int32))
     return tl.load(table + index, mask, 0)
 
 
 @triton.jit(do_not_specialize=["requests", "tokens"])
 def _trace(
-    sources, blocks, tables, columns, accepted, state_rows, query_start, positions, parents,
-    table_stride, blocks_stride, requests, tokens, GROUPS: tl.constexpr, HISTORY: tl.constexpr,
-    STEPS: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    sources: tl.tensor, blocks: tl.tensor, tables: tl.tensor, columns: tl.tensor,
+    accepted: tl.tensor, state_rows: tl.tensor, query_start: tl.tensor, positions: tl.tensor,
+    parents: tl.tensor, table_stride: tl.tensor, blocks_stride: tl.tensor, requests: tl.tensor,
+    tokens: tl.tensor, GROUPS: tl.constexpr, HISTORY: tl.constexpr, STEPS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     request = request_of(query_start, requests, row, STEPS)
     inside = row < tokens
@@ -90,17 +92,20 @@ def trace_ancestry(
 
 
 @triton.jit
-def _gated(projected, row, channel, mask, DIM: tl.constexpr):
+def _gated(
+    projected: tl.tensor, row: tl.tensor, channel: tl.tensor, mask: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
     at = projected + row.to(tl.int64) * (3 * DIM) + channel
     return tl.load(at, mask, 0.0) * tl.load(at + 2 * DIM, mask, 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _convolve(
-    out, inputs, projected, weight, bias, state, sources, blocks, block_stride, entry_stride,
-    channel_stride, tokens, DIM: tl.constexpr, HISTORY: tl.constexpr, ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor, inputs: tl.tensor, projected: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    state: tl.tensor, sources: tl.tensor, blocks: tl.tensor, block_stride: tl.tensor,
+    entry_stride: tl.tensor, channel_stride: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr,
+    HISTORY: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     mask = (row < tokens) & (channel < DIM)

@@ -19,7 +19,18 @@ class Layers:
 
 
 @triton.jit
-def _window(inputs, saved, sources, row, back, mask, has_state, entry_stride, DIM, HISTORY):
+def _window(
+    inputs: tl.tensor,
+    saved: tl.tensor,
+    sources: tl.tensor,
+    row: tl.tensor,
+    back: tl.tensor,
+    mask: tl.tensor,
+    has_state: tl.tensor,
+    entry_stride: tl.tensor,
+    DIM: tl.tensor,
+    HISTORY: tl.tensor,
+) -> tl.tensor:
     """The inputs `back` places before `row`, on its own path."""
     source = tl.load(sources + row * HISTORY + back - 1, (back > 0) & (back < HISTORY), 0)
     source = tl.where(back == 0, row, source)
@@ -30,11 +41,14 @@ def _window(inputs, saved, sources, row, back, mask, has_state, entry_stride, DI
 
 @triton.jit
 def _commit(
-    inputs, states, groups, sources, blocks, tables, columns, accepted, state_rows, query_start,
-    positions, fixed, paths, num_sampled, checkpoints, path_stride, layer_stride, block_stride,
-    entry_stride, channel_stride, blocks_stride, table_stride, block_size, DIM: tl.constexpr,
+    inputs: tl.tensor, states: tl.tensor, groups: tl.tensor, sources: tl.tensor, blocks: tl.tensor,
+    tables: tl.tensor, columns: tl.tensor, accepted: tl.tensor, state_rows: tl.tensor,
+    query_start: tl.tensor, positions: tl.tensor, fixed: tl.tensor, paths: tl.tensor,
+    num_sampled: tl.tensor, checkpoints: tl.tensor, path_stride: tl.tensor, layer_stride: tl.tensor,
+    block_stride: tl.tensor, entry_stride: tl.tensor, channel_stride: tl.tensor,
+    blocks_stride: tl.tensor, table_stride: tl.tensor, block_size: tl.tensor, DIM: tl.constexpr,
     HISTORY: tl.constexpr, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     request, layer, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     state_row = tl.load(state_rows + request).to(tl.int64)
     first = tl.load(query_start + request).to(tl.int32)

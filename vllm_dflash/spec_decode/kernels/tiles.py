@@ -40,9 +40,10 @@ class Tiles:
 
 @triton.jit(do_not_specialize=["bound", "size", "splittable"])
 def _plan(
-    entries, query_start, state_rows, requests, bound, size, splittable,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    entries: tl.tensor, query_start: tl.tensor, state_rows: tl.tensor, requests: tl.tensor,
+    bound: tl.tensor, size: tl.tensor, splittable: tl.tensor, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     request = tl.arange(0, REQUESTS)
     real = request < tl.minimum(tl.load(requests), bound)
     pairs = tl.load(query_start + request + 1, real, 0) - tl.load(query_start + request, real, 0)
