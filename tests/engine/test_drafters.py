@@ -30,7 +30,7 @@ FAMILIES = {
 def accepted_by_position(llm, target):
     """One prompt takes two chunks."""
     before = speculation(llm)
-    outputs = generate(llm, prompts(3, 70, seed=8), max_tokens=16)
+    outputs = generate(llm, prompts(3, 22, 70, seed=8), max_tokens=14)
     assert_matches_transformers(outputs, target)
     after = speculation(llm)
     counts = zip(after.accepted_by_position, before.accepted_by_position, strict=True)
