@@ -37,7 +37,9 @@ class RandomPolicy:
             most = min(count * width, room - load.prefill)
             rows = self.rng.choice([most, self.rng.randint(count, most)])
         else:
-            width = max((w for w, n in self.widths().items() if w <= width and n >= count), default=1)
+            width = max(
+                (w for w, n in self.widths().items() if w <= width and n >= count), default=1
+            )
             rows = count * width
         return Plan(mode.depth, width, rows, mode.tree, plan.copy, plan.window)
 
