@@ -17,7 +17,7 @@ from vllm_dflash.model_executor.forward import SharedGraphs
 from vllm_dflash.model_executor.general import GeneralStep
 from vllm_dflash.model_executor.graphs import Graphs
 from vllm_dflash.model_executor.limits import find_limits
-from vllm_dflash.model_executor.sampling import MatchingSampler
+from vllm_dflash.model_executor.sampling import MatchingSampler, compile_logprobs
 from vllm_dflash.model_executor.speculator import CopySpeculator, DrafterSpeculator
 from vllm_dflash.model_executor.step import CapturedStep
 from vllm_dflash.settings import settings_of
@@ -36,6 +36,8 @@ class Runner(Dispatcher):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if self.device.type == "cuda":  # the emulator compiles nothing
+            compile_logprobs(self.vocab_size, self.dtype, self.device)
         speculator, settings, spec = self.speculator, self.settings, self.speculative_config
         if not isinstance(speculator, CopySpeculator):
             return

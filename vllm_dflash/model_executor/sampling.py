@@ -17,6 +17,8 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.kernels.accept import match_chains
 
+USUAL_LOGPROBS = 20  # vLLM's default for `max_logprobs`
+
 
 def filters(states: SamplingStates, rows: np.ndarray) -> bool:
     """Whether any of these requests narrows its distribution."""
@@ -57,6 +59,15 @@ def logprobs(
         for logits, tokens in chunks
     ]
     return LogprobsTensors.cat(scores, starts).to_cpu_nonblocking()
+
+
+def compile_logprobs(vocab_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    """vLLM warms up one count of logprobs, but its kernel is compiled for each power of two."""
+    tokens = torch.zeros(1, dtype=torch.int64, device=device)
+    for each in {dtype, torch.float32}:  # raw logits, and processed ones
+        logits = torch.zeros(1, vocab_size, dtype=each, device=device)
+        for count in range(min(USUAL_LOGPROBS + 1, vocab_size)):
+            compute_topk_scores(logits, count, tokens)
 
 
 class MatchingSampler(RejectionSampler):
