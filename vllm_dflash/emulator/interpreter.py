@@ -67,6 +67,10 @@ def install() -> None:
 
     interpreter.GridExecutor.__call__ = kernel(run)
     interpreter._patch_lang = patch_once
+    numpy_type = functools.cache(interpreter._get_np_dtype)  # it builds a table at every call
+    interpreter._get_np_dtype = lambda of: (
+        np.dtype("u8") if of.scalar.is_ptr() else numpy_type(of.scalar)
+    )
     interpreter.ASTTransformer.visit_For = visit_for
     builder = interpreter.interpreter_builder  # overflow checks are computed, then ignored
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
