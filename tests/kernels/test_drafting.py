@@ -7,7 +7,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from tests.kernels.world import REACH, World
 from vllm_dflash.spec_decode.kernels import calibration
 from vllm_dflash.spec_decode.kernels.arrange import unpack_forecast
-from vllm_dflash.spec_decode.kernels.candidates import BUCKETS, shortlist
+from vllm_dflash.spec_decode.kernels.candidates import KEEP, LISTED, shortlist
 from vllm_dflash.spec_decode.kernels.copy_match import LONGEST, POSITIONS, find_matches
 from vllm_dflash.spec_decode.kernels.draft_rows import block_rows, level_rows
 from vllm_dflash.spec_decode.kernels.expand import Markov, expand
@@ -16,17 +16,24 @@ pytestmark = pytest.mark.gpu
 seeds = pytest.mark.parametrize("seed", range(3))
 
 
-def test_shortlist_keeps_the_best_of_each_bucket(device):
-    world, vocab = World(device, 0), 150 * BUCKETS + 7
+@pytest.mark.parametrize("deals", [1, 100, 150])
+def test_shortlist_keeps_the_best_of_each_bucket(device, deals):
+    world, vocab = World(device, 0), deals * LISTED + 7
     logits = torch.randn(3, 2, vocab, device=device)
     logits[0, 0, 5] = torch.nan
     ids, scores = shortlist(logits, None, world.batch)
     dealt = torch.nn.functional.pad(
-        logits.nan_to_num(-torch.inf), (0, BUCKETS - 7), value=-torch.inf
+        logits.nan_to_num(-torch.inf), (0, LISTED - 7), value=-torch.inf
     )
-    best, deal = dealt.unflatten(-1, (-1, BUCKETS)).max(-2)
-    assert torch.equal(scores, best)
-    assert torch.equal(ids.long(), deal * BUCKETS + torch.arange(BUCKETS, device=device))
+    if deals > 128:  # ids a whole tile apart meet first, and only the better goes on
+        tile = 128 * LISTED
+        late = dealt[..., tile:]
+        early = dealt[..., : late.shape[-1]]
+        early.copy_(torch.maximum(early, late))
+        dealt = dealt[..., :tile]
+    buckets = dealt.unflatten(-1, (-1, LISTED // KEEP, KEEP)).transpose(-3, -2).flatten(-2)
+    assert torch.equal(scores, buckets.topk(KEEP).values.flatten(-2))
+    assert torch.equal(logits.gather(-1, ids.long()), scores)
 
 
 def test_a_perfect_drafter_draws_what_the_target_draws(device):

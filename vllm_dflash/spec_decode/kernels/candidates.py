@@ -1,7 +1,7 @@
 """A short list of likely tokens from each row of draft logits, in one pass over the vocabulary.
 
-Token ids are dealt round-robin into buckets and each bucket keeps its best. The best token always
-survives, and the r-th with probability about exp(-r / BUCKETS). No sort or merge is needed.
+Runs of KEEP token ids are dealt round-robin into buckets, and each bucket keeps its KEEP best. A
+likely token is rarely lost, and no sort or merge is needed.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,13 @@ from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
 
 from vllm_dflash.spec_decode.batch import Batch
 
-BUCKETS = 256
-LANES = 32  # buckets per program
+LISTED = 256
+KEEP = 4  # with 1, likely tokens displace each other often enough to cost trees 2-3%
+LANES = 32  # entries per program
 
 
 class Candidates(NamedTuple):
-    """[requests, rows per request, BUCKETS]"""
+    """[requests, rows per request, LISTED]"""
 
     ids: Tensor  # in the drafter's vocabulary
     scores: Tensor  # logits; for a sampled request, over its temperature and with its noise
@@ -36,11 +37,11 @@ def _shortlist(
     out_ids: tl.tensor, out_scores: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor,
     vocab: tl.tensor, to_target: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
     computed: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, per_request: tl.tensor,
-    level: tl.tensor, level_step: tl.tensor, BUCKETS: tl.constexpr, LANES: tl.constexpr,
-    DEALS: tl.constexpr,
+    level: tl.tensor, level_step: tl.tensor, LISTED: tl.constexpr, LANES: tl.constexpr,
+    KEEP: tl.constexpr, DEALS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0) // (BUCKETS // LANES)
-    bucket = tl.program_id(0) % (BUCKETS // LANES) * LANES + tl.arange(0, LANES)
+    row = tl.program_id(0) // (LISTED // LANES)
+    start = tl.program_id(0) % (LISTED // LANES) * LANES
     request = row // per_request
     if tl.load(reaches + request) == 0:
         return
@@ -49,10 +50,10 @@ def _shortlist(
     position += level + row % per_request * level_step
     logits += row.to(tl.int64) * logits_stride
 
-    offsets = tl.arange(0, DEALS)[:, None] * BUCKETS + bucket[None, :]
+    offsets = tl.arange(0, DEALS)[:, None] * LISTED + start + tl.arange(0, LANES)[None, :]
     best = tl.full((DEALS, LANES), float("-inf"), tl.float32)
     best_id = offsets
-    for first in range(0, vocab, DEALS * BUCKETS):
+    for first in range(0, vocab, DEALS * LISTED):
         ids = first + offsets
         score = tl.load(logits + ids, mask=ids < vocab, other=float("-inf")).to(tl.float32)
         if temperature != 0.0:
@@ -62,10 +63,17 @@ def _shortlist(
             score = score / temperature + _noise(seed, position, token)
         better = score > best  # false for NaN
         best, best_id = tl.where(better, score, best), tl.where(better, ids, best_id)
-    top = tl.max(best, axis=0)
-    top_id = tl.min(tl.where(best == top[None, :], best_id, vocab), axis=0)
-    tl.store(out_ids + row * BUCKETS + bucket, tl.minimum(top_id, vocab - 1))
-    tl.store(out_scores + row * BUCKETS + bucket, top)
+
+    best = tl.reshape(best, (DEALS, LANES // KEEP, KEEP))
+    best_id = tl.reshape(best_id, (DEALS, LANES // KEEP, KEEP))
+    out = row * LISTED + start + tl.arange(0, LANES // KEEP) * KEEP
+    for i in tl.static_range(KEEP):
+        top = tl.max(tl.max(best, axis=2), axis=0)
+        tied = tl.where(best == top[None, :, None], best_id, vocab)
+        top_id = tl.min(tl.min(tied, axis=2), axis=0)
+        tl.store(out_ids + out + i, tl.minimum(top_id, vocab - 1))
+        tl.store(out_scores + out + i, top)
+        best = tl.where(best_id == top_id[None, :, None], float("-inf"), best)
 
 
 def shortlist(
@@ -74,15 +82,16 @@ def shortlist(
     """`logits` is [requests, rows, vocabulary]: all rows at `level`, or else one per level."""
     requests, per_request, vocab = logits.shape
     flat = logits.flatten(0, 1)
-    shape = (requests, per_request, BUCKETS)
+    shape = (requests, per_request, LISTED)
     out = Candidates(
         flat.new_empty(shape, dtype=torch.int32), flat.new_empty(shape, dtype=torch.float32)
     )
     # Without a GPU, every program costs more than any of its work.
-    lanes = LANES if logits.is_cuda else BUCKETS
-    _shortlist[(len(flat) * BUCKETS // lanes,)](
+    lanes = LANES if logits.is_cuda else LISTED
+    deals = min(128, triton.next_power_of_2(triton.cdiv(vocab, LISTED)))
+    _shortlist[(len(flat) * LISTED // lanes,)](
         *out, flat, flat.stride(0), vocab, to_target,
         batch.row, batch.reach, batch.computed, batch.draft_temperature, batch.seed,
-        per_request, level or 0, int(level is None), BUCKETS, lanes, 128, num_warps=8,
+        per_request, level or 0, int(level is None), LISTED, lanes, KEEP, deals, num_warps=8,
     )  # fmt: skip
     return out

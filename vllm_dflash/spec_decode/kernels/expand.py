@@ -8,7 +8,7 @@ from vllm.triton_utils import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool
 from vllm_dflash.spec_decode.kernels.calibration import GRADES, bin_of, odds_step
-from vllm_dflash.spec_decode.kernels.candidates import BUCKETS, Candidates
+from vllm_dflash.spec_decode.kernels.candidates import LISTED, Candidates
 from vllm_dflash.spec_decode.shapes import BEAM, POOL
 
 UNIT = tl.constexpr(1024.0)  # of `Pool.cost`, per nat
@@ -33,19 +33,19 @@ def _expand(
     text_stride: tl.tensor, temperatures: tl.tensor, embeds: tl.tensor, unembeds: tl.tensor,
     sure: tl.tensor, sure_stride: tl.tensor, sure_weight: tl.tensor, level: tl.tensor,
     beam: tl.tensor, RANK: tl.constexpr, BY_TOKEN: tl.constexpr, CHUNK: tl.constexpr,
-    BEAM: tl.constexpr, BUCKETS: tl.constexpr, POOL: tl.constexpr,
+    BEAM: tl.constexpr, LISTED: tl.constexpr, POOL: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.program_id(0)
     if tl.load(reaches + request) == 0:
         return
-    lane, bucket = tl.arange(0, BEAM), tl.arange(0, BUCKETS)
+    lane, entry = tl.arange(0, BEAM), tl.arange(0, LISTED)
     above = request * POOL + (level - 1) * beam + lane
     drafted = (lane < beam) & (level > 0)
     start = tl.load(costs + above, mask=drafted, other=NOTHING)
     start = tl.where((level == 0) & (lane == 0), 0, start)
     alive = start < NOTHING
     ids += request * request_stride
-    at = request * request_stride + lane[:, None] * beam_stride + bucket[None, :]
+    at = request * request_stride + lane[:, None] * beam_stride + entry[None, :]
     score = tl.load(scores + at, mask=alive[:, None], other=0.0)
 
     temperature = tl.load(temperatures + request)
@@ -57,8 +57,8 @@ def _expand(
             before = tl.where(level == 0, anchor, tl.load(tokens + above, mask=drafted, other=0))
         else:
             before = request * beam + lane
-        after = tl.load(ids + bucket)
-        bias = tl.zeros((BEAM, BUCKETS), tl.float32)
+        after = tl.load(ids + entry)
+        bias = tl.zeros((BEAM, LISTED), tl.float32)
         opinion = tl.zeros((BEAM,), tl.float32)
         for first in range(0, RANK, CHUNK):
             part = first + tl.arange(0, CHUNK)
@@ -81,16 +81,16 @@ def _expand(
     surprise = (tl.log(tl.sum(tl.exp(score), axis=1))[:, None] - score) * UNIT
     surprise = tl.where(surprise < NOTHING, tl.maximum(surprise, 0.0), NOTHING)  # NaN too
     total = tl.minimum(start[:, None] + surprise.to(tl.int32), NOTHING)
-    keys = total * (BEAM * BUCKETS) + lane[:, None] * BUCKETS + bucket[None, :]
+    keys = total * (BEAM * LISTED) + lane[:, None] * LISTED + entry[None, :]
     picked = tl.zeros((BEAM,), tl.int32)
     for i in range(beam):
         best = tl.min(tl.min(keys, axis=1), axis=0)
         picked = tl.where(lane == i, best, picked)
         keys = tl.where(keys == best, 0x7FFFFFFF, keys)
 
-    cost, parent = picked // (BEAM * BUCKETS), picked // BUCKETS % BEAM
+    cost, parent = picked // (BEAM * LISTED), picked // LISTED % BEAM
     real = (lane < beam) & (cost < NOTHING)
-    token = tl.load(ids + parent * beam_stride + picked % BUCKETS, mask=real, other=0)
+    token = tl.load(ids + parent * beam_stride + picked % LISTED, mask=real, other=0)
     if to_target is not None:
         token += tl.load(to_target + token).to(tl.int32)
     step = odds_step(tl.exp((tl.gather(start, parent, 0) - cost) / UNIT))
@@ -121,8 +121,8 @@ def expand(
     rank = 0 if embeds is None else embeds.shape[1]
     _expand[(requests,)](
         pool.token, pool.parent, pool.cost, pool.bin,
-        *candidates, candidates.ids.stride(0), BUCKETS * (rows > 1), to_target,
+        *candidates, candidates.ids.stride(0), LISTED * (rows > 1), to_target,
         batch.row, batch.reach, batch.computed, batch.text, batch.text.stride(0),
         batch.draft_temperature, embeds, unembeds, sure, 0 if sure is None else sure.stride(0),
-        sure_weight, level, beam, rank, by_token, 64, BEAM, BUCKETS, POOL, num_warps=8,
+        sure_weight, level, beam, rank, by_token, 64, BEAM, LISTED, POOL, num_warps=8,
     )  # fmt: skip
