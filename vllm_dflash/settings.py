@@ -22,6 +22,11 @@ class Settings:
     copy: bool
     delegated: bool  # vLLM's own speculator drafts, not one of our proposers
 
+    @property
+    def block(self) -> bool:
+        """Every depth is proposed at once, as copying does too."""
+        return self.drafter is None or self.drafter.block
+
 
 def settings_of(config: "VllmConfig") -> Settings | None:
     """None unless the engine runs our method."""

@@ -6,8 +6,8 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from vllm_dflash.bench.records import Contender
+from vllm_dflash.options import METHOD
 
-METHOD = "dflash_adaptive"
 SHORT_DEPTH, LOOKUP_DEPTH = 3, 8
 DEFAULTS = ("plain", f"stock-{SHORT_DEPTH}", "stock-max", "stock-adaptive", "ours")
 DEFAULTS_WITHOUT_DRAFTER = ("plain", "ngram", "suffix", "ours")

@@ -66,9 +66,10 @@ def resolve(
             f"speculator_options.widths must lie between 1 and {drafts + 1} ({drafts} drafts plus "
             f"the last sampled token); got {list(options.widths)}."
         )
+    settings = Settings(options, drafter, depth, reach, tree, copy, delegated=False)
     if options.policy == "ema":
-        _check_ema(options, block=drafter is None or drafter.block, depth=drafts)
-    return Settings(options, drafter, depth, reach, tree, copy, delegated=False)
+        _check_ema(options, block=settings.block, depth=drafts)
+    return settings
 
 
 def _check_ema(options: Options, *, block: bool, depth: int | None) -> int | None:

@@ -45,8 +45,7 @@ class Amendments(Stock):
 
     @property
     def num_lookahead_tokens(self) -> int:
-        drafter = self.settings.drafter
-        if self.settings.delegated or drafter is None or drafter.block:
+        if self.settings.delegated or self.settings.block:
             return super().num_lookahead_tokens
         return self.settings.depth
 

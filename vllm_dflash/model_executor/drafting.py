@@ -8,13 +8,13 @@ from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.sample.states import SamplingStates
 
 from vllm_dflash.model_executor.graphs import Call
-from vllm_dflash.model_executor.sizes import padded
 from vllm_dflash.spec_decode.batch import NO_WINDOW, Batch, Header
 from vllm_dflash.spec_decode.buffers import Pool, Tree, Verdict
 from vllm_dflash.spec_decode.kernels.arrange import arrange
 from vllm_dflash.spec_decode.kernels.calibration import Calibration
 from vllm_dflash.spec_decode.kernels.copy_match import find_matches
 from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Plan, Policy
+from vllm_dflash.spec_decode.policy.shapes import pad
 from vllm_dflash.spec_decode.proposers.base import Proposer
 from vllm_dflash.spec_decode.shapes import beam_of
 
@@ -104,7 +104,7 @@ class Drafting:
 
     @staticmethod
     def key(limits: Limits, plan: Plan, decoding: int) -> Call:
-        return padded(limits.request_sizes, decoding), plan.mode
+        return pad(limits.request_sizes, decoding), plan.mode
 
     def idle(self, tokens: int = 0) -> None:
         """An empty batch: every kernel runs, and writes to no request's state or cache."""

@@ -14,8 +14,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCu
 from vllm_dflash.model_executor.attention.recurrence import Recurrence
 from vllm_dflash.model_executor.attention.target import Kernel, Shape, TargetAttention
 from vllm_dflash.model_executor.graphs import Graphs
-from vllm_dflash.model_executor.sizes import padded
 from vllm_dflash.spec_decode.policy.plan import Limits
+from vllm_dflash.spec_decode.policy.shapes import pad
 
 if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
@@ -43,9 +43,9 @@ class Forward:
         self, tokens: int, longest: int, tree: bool = False, context: float = math.inf
     ) -> Shape | None:
         """The shape that serves a step, if it is not too large. `context` is the mean."""
-        size = padded(self.limits.token_sizes, tokens)
-        if size is None:
+        if tokens > self.limits.token_sizes[-1]:
             return None
+        size = pad(self.limits.token_sizes, tokens)
         short = context <= SHORT_CONTEXT and longest <= SHORT_PROMPT
         if tree or (short and self.attention.takes_chains):
             return Shape(size, size, Kernel.SHORT if short else Kernel.LONG)

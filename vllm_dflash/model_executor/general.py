@@ -15,9 +15,10 @@ from vllm_dflash.model_executor.drafting import Drafting
 from vllm_dflash.model_executor.graphs import Call, Graphs
 from vllm_dflash.model_executor.messages import Order
 from vllm_dflash.model_executor.sampling import MatchingSampler
-from vllm_dflash.model_executor.sizes import default_token_sizes, padded
+from vllm_dflash.model_executor.sizes import token_sizes
 from vllm_dflash.spec_decode.batch import Header
 from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Plan, Policy
+from vllm_dflash.spec_decode.policy.shapes import pad
 
 if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
@@ -45,7 +46,7 @@ class GeneralStep:
     ) -> None:
         """`width` is that of the features that the drafter reads."""
         self.runner, self.drafting, self.limits, self.graphs = runner, drafting, limits, graphs
-        self.sizes = limits.token_sizes or default_token_sizes(runner.vllm_config)
+        self.sizes = token_sizes(runner.vllm_config)
         self.features = torch.zeros(self.sizes[-1], width, dtype=runner.dtype, device=runner.device)
         self.draft_phase: Callable[[int, Mode], None] = drafting.draft  # or one that includes it
 
@@ -55,7 +56,7 @@ class GeneralStep:
         drafts = state.num_draft_tokens_np
         if drafts is None:
             drafts = np.zeros_like(state.num_scheduled_tokens)
-        reach = drafts * bool(plan.depth or plan.copy)
+        reach = drafts * plan.proposes
         header = Header(max_len=self.runner.max_model_len)
         fixed = state.num_scheduled_tokens - drafts
         self.drafting.upload(plan, header, state.idx_mapping_np, fixed=fixed, reach=reach)
@@ -83,13 +84,13 @@ class GeneralStep:
     def commit(self, parts: list[Tensor], tokens: int, num_sampled: Tensor) -> None:
         """After vLLM has committed the step. `parts` are the target's features."""
         self.drafting.verdict.num_sampled[: len(num_sampled)] = num_sampled
-        if (size := padded(self.sizes, tokens)) is None:
+        if tokens > self.sizes[-1]:
             features = torch.cat([part[:tokens] for part in parts], dim=-1)
             self.drafting.learn(features, self.runner.input_buffers.query_start_loc)
             return
         if self.drafting.proposer and parts[0].data_ptr() != self.features.data_ptr():
             torch.cat([part[:tokens] for part in parts], dim=-1, out=self.features[:tokens])
-        self.graphs.run(self.learn, size)
+        self.graphs.run(self.learn, pad(self.sizes, tokens))
 
     def learn(self, tokens: int) -> None:
         self.drafting.learn(self.features[:tokens], self.runner.input_buffers.query_start_loc)

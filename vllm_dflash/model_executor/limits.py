@@ -10,11 +10,11 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
+from vllm_dflash.model_executor import sizes
 from vllm_dflash.model_executor.attention import paged
 from vllm_dflash.model_executor.attention.recurrence import recurrence_type
 from vllm_dflash.model_executor.attention.short_conv_state import ShortConvModelState
 from vllm_dflash.model_executor.attention.target import target_groups
-from vllm_dflash.model_executor.sizes import default_request_sizes, default_token_sizes
 from vllm_dflash.spec_decode.policy.plan import Limits
 from vllm_dflash.spec_decode.shapes import STEPWISE_BEAM
 
@@ -92,11 +92,7 @@ def tree_obstacle(runner: "Runner") -> str | None:
 
 def find_limits(runner: "Runner") -> Limits:
     config, settings = runner.vllm_config, runner.settings
-    compilation, scheduler = config.compilation_config, config.scheduler_config
-    max_requests = scheduler.max_num_active_seqs or scheduler.max_num_seqs
-    chosen = compilation.decode_cudagraph_capture_request_sizes or default_request_sizes(config)
-    request_sizes = (*(n for n in chosen if n < max_requests), max_requests)
-    token_sizes = compilation.prefill_cudagraph_capture_token_sizes or default_token_sizes(config)
+    request_sizes, token_sizes = sizes.request_sizes(config), sizes.token_sizes(config)
 
     general = capture_obstacle(runner)
     no_trees = general or (tree_obstacle(runner) if settings.tree else None)
@@ -105,21 +101,22 @@ def find_limits(runner: "Runner") -> Limits:
     elif no_trees:
         logger.info_once("Verifying chains, not trees, because of %s.", no_trees)
 
-    block = settings.drafter is None or settings.drafter.block
     tree_requests = tree_tokens = 0
     if settings.tree and settings.depth and not no_trees:
         scale = 1 if settings.options.tree == "auto" else 4
-        room = scheduler.max_num_batched_tokens // (1 if block else STEPWISE_BEAM)
+        room = config.scheduler_config.max_num_batched_tokens // (
+            1 if settings.block else STEPWISE_BEAM
+        )
         most = min(TREE_REQUESTS * scale, room)
         tree_requests = max((n for n in request_sizes if n <= most), default=0)
         tree_tokens = max((n for n in token_sizes if n <= TREE_TOKENS * scale), default=0)
     return Limits(
         depth=settings.depth,
-        block=block,
+        block=settings.block,
         reach=settings.reach,
-        max_requests=max_requests,
+        max_requests=sizes.largest_batch(config),
         request_sizes=request_sizes,
-        token_sizes=() if general else tuple(token_sizes),
+        token_sizes=() if general else token_sizes,
         copy=settings.copy,
         tree_nodes=settings.tree if tree_requests and tree_tokens else 0,
         tree_requests=tree_requests,

@@ -18,6 +18,7 @@ from vllm_dflash.model_executor.general import GeneralStep
 from vllm_dflash.model_executor.graphs import Graphs
 from vllm_dflash.model_executor.limits import find_limits
 from vllm_dflash.model_executor.sampling import MatchingSampler, compile_logprobs
+from vllm_dflash.model_executor.sizes import largest_batch
 from vllm_dflash.model_executor.speculator import CopySpeculator, DrafterSpeculator
 from vllm_dflash.model_executor.step import CapturedStep
 from vllm_dflash.settings import settings_of
@@ -54,7 +55,7 @@ class Runner(Dispatcher):
             speculator.make_proposer(batch),
             states.draft_tokens,
             self.sampler.sampling_states,
-            block=settings.drafter is None or settings.drafter.block,
+            block=settings.block,
             copy=settings.copy,
             follow_noise=samples and not self.model_config.use_fp64_gumbel,
         )
@@ -121,7 +122,7 @@ class Runner(Dispatcher):
         self.drafting.idle()
         self.drafting.learn(torch.cat(features, dim=-1), self.input_buffers.query_start_loc)
         if self.settings.depth:
-            requests = self.scheduler_config.max_num_active_seqs or self.max_num_reqs
+            requests = largest_batch(self.vllm_config)
             if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
                 requests = min(requests, 2)  # a large batch's memory is counted with its graph
             self.drafting.draft(requests, Mode(self.settings.depth))

@@ -19,6 +19,7 @@ from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, or
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome, Plan, Policy
+from vllm_dflash.spec_decode.policy.shapes import reserved
 from vllm_dflash.spec_decode.policy.watch import AcceptanceWatch
 from vllm_dflash.spec_decode.shapes import lookahead_of
 
@@ -88,7 +89,7 @@ class Scheduler(scheduler.Scheduler):
             for request in self.decoding:
                 request.spec_token_ids = request.spec_token_ids[: plan.width - 1]
             return
-        placeholders = [-1] * min(plan.width - 1, limits.reach if plan.copy else plan.depth)
+        placeholders = [-1] * reserved(plan, limits)
         for request in self.decoding:
             request.spec_token_ids = placeholders
         if self.general and not self.scheduler_config.async_scheduling:

@@ -1,7 +1,5 @@
 """The batch and token counts that get CUDA graphs."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,11 +19,6 @@ def ladder(top: int, fineness: int) -> list[int]:
     return [*sizes, top]
 
 
-def padded(sizes: Sequence[int], count: int) -> int | None:
-    at = bisect_left(sizes, count)
-    return sizes[at] if at < len(sizes) else None
-
-
 def default_token_sizes(config: "VllmConfig") -> list[int]:
     scheduler = config.scheduler_config
     decoding = scheduler.max_num_seqs * (config.num_speculative_tokens + 1)
@@ -40,6 +33,24 @@ def default_token_sizes(config: "VllmConfig") -> list[int]:
 
 def default_request_sizes(config: "VllmConfig") -> list[int]:
     return ladder(config.scheduler_config.max_num_seqs, 4)
+
+
+def largest_batch(config: "VllmConfig") -> int:
+    scheduler = config.scheduler_config
+    return scheduler.max_num_active_seqs or scheduler.max_num_seqs
+
+
+def token_sizes(config: "VllmConfig") -> tuple[int, ...]:
+    """Those of the finished config, or ours if it has none, as without graphs."""
+    chosen = config.compilation_config.prefill_cudagraph_capture_token_sizes
+    return tuple(chosen or default_token_sizes(config))
+
+
+def request_sizes(config: "VllmConfig") -> tuple[int, ...]:
+    """Likewise, and always up to the largest batch."""
+    chosen = config.compilation_config.decode_cudagraph_capture_request_sizes
+    most = largest_batch(config)
+    return (*(n for n in chosen or default_request_sizes(config) if n < most), most)
 
 
 def choose_graph_sizes(config: "VllmConfig") -> None:

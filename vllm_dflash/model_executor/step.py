@@ -19,12 +19,12 @@ from vllm_dflash.model_executor.general import GeneralStep
 from vllm_dflash.model_executor.graphs import Call
 from vllm_dflash.model_executor.messages import Order
 from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, mark, unpack_output
-from vllm_dflash.model_executor.sizes import padded
 from vllm_dflash.spec_decode.batch import Header
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
 from vllm_dflash.spec_decode.kernels.accept import accept
 from vllm_dflash.spec_decode.kernels.layout import Picks, lay_out, share_budget
 from vllm_dflash.spec_decode.policy.plan import Mode, Policy
+from vllm_dflash.spec_decode.policy.shapes import pad
 
 if TYPE_CHECKING:
     from vllm_dflash.model_executor.runner import Runner
@@ -72,7 +72,7 @@ class CapturedStep:
         if self.runner.uses_inputs_embeds:
             graphs.run(self.forward.embed, shape.tokens)
         graphs.run(self.forward.run, shape)
-        graphs.run(self.accept, padded(self.limits.token_sizes, len(rows) + budget), filtered)
+        graphs.run(self.accept, pad(self.limits.token_sizes, len(rows) + budget), filtered)
         packed = async_copy_to_np(self.verdict.packed[: len(rows)])
         forecast = self.drafting.forecast(drafts) if drafts else None
         scores = self.logprobs(rows, reach)
@@ -101,12 +101,7 @@ class CapturedStep:
         reach[: len(drafts)] = [len(placeholders) for placeholders in drafts.values()]
         fixed = np.array([counts[req_id] for req_id in req_ids]) - reach
         plan = order.plan
-        return (
-            req_ids,
-            rows,
-            fixed,
-            np.minimum(reach, plan.width - 1) * bool(plan.depth or plan.copy),
-        )
+        return req_ids, rows, fixed, np.minimum(reach, plan.width - 1) * plan.proposes
 
     def prepare(self, requests: int, mode: Mode) -> None:
         """Draft for the first `requests`, share the budget and lay out the target's rows."""

@@ -11,7 +11,7 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_dflash.model_executor.attention.short_conv import ShortConvBackend, WindowedShortConv
 from vllm_dflash.model_executor.attention.short_conv_step import ShortConvRecurrence
-from vllm_dflash.model_executor.sizes import default_token_sizes
+from vllm_dflash.model_executor.sizes import token_sizes
 
 
 class ShortConvModelState(MambaHybridModelState):
@@ -22,11 +22,10 @@ class ShortConvModelState(MambaHybridModelState):
         self.recurrence: ShortConvRecurrence | None = None  # if the engine has a captured step
         self.replayed = False
         layers = [module for module in model.modules() if isinstance(module, WindowedShortConv)]
-        sizes = vllm_config.compilation_config.prefill_cudagraph_capture_token_sizes
         # Each layer's inputs, kept until acceptance. Made here so that vLLM counts the memory.
         self.inputs = torch.zeros(
             len(layers),
-            max(sizes or default_token_sizes(vllm_config)),
+            max(token_sizes(vllm_config)),
             len(layers[0].conv.weight),
             dtype=layers[0].get_state_dtype()[0],
             device=self.device,

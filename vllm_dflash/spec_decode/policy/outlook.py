@@ -26,6 +26,14 @@ class Step(NamedTuple):
         return self.tokens / self.ms
 
 
+def _step(
+    way: Way, path: Path, requests: int, widest: int, rows: int, tokens: float, ms: np.ndarray
+) -> Step:
+    expected, hoped = ms.tolist()
+    width = widest if path is Path.RAGGED else rows // requests
+    return Step(way, width, rows, float(tokens), hoped, expected)
+
+
 class Outlook:
     def __init__(
         self,
@@ -67,8 +75,7 @@ class Outlook:
             ms = self._ms(way, path, counts)
         tokens = self._tokens(way, path, counts / requests)
         index = (tokens / ms[1] * np.where(counts == before.rows, STICKY, 1)).argmax()
-        width = widest if path is Path.RAGGED else rows[index] // requests
-        return Step(way, width, rows[index], float(tokens[index]), *ms[::-1, index].tolist())
+        return _step(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
 
     def best_buy(
         self,
@@ -91,8 +98,7 @@ class Outlook:
         ms = self._ms(way, path, counts + prefill)
         tokens = self._tokens(way, path, counts / requests)
         index = (tokens - price * ms[1]).argmax()
-        width = widest if path is Path.RAGGED else rows[index] // requests
-        return Step(way, width, rows[index], float(tokens[index]), *ms[::-1, index].tolist())
+        return _step(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
 
     def _ms(self, way: Way, path: Path, totals: np.ndarray) -> np.ndarray:
         grid, ms, _ = self._table(way, path)

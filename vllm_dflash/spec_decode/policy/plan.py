@@ -57,6 +57,10 @@ class Plan:
     def mode(self) -> Mode:
         return Mode(self.depth, self.tree)
 
+    @property
+    def proposes(self) -> bool:
+        return bool(self.depth or self.copy)
+
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
