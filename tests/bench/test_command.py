@@ -56,10 +56,11 @@ def fake(monkeypatch):
     monkeypatch.setattr(process, "COMMAND", FAKE)
 
 
-def test_turns_ratios_and_saved_results(fake, tmp_path, capsys):
-    def spec(method, model, stride):
-        return {"speculative_config": {"method": method, "model": model}, "stride": stride}
+def spec(method, model, stride):
+    return {"speculative_config": {"method": method, "model": model}, "stride": stride}
 
+
+def test_turns_ratios_and_saved_results(fake, tmp_path, capsys):
     arguments = lineup(
         tmp_path,
         slow=spec("dspark", str(tmp_path / "a"), 2),
@@ -159,3 +160,24 @@ def test_a_contender_can_be_kept_to_some_loads(fake, tmp_path, capsys):
         ("plain", 2),
         ("other", 2),
     ]
+
+
+def test_only_stock_contenders_far_behind_their_own_best_are_dropped(fake, tmp_path):
+    a, b = str(tmp_path / "a"), str(tmp_path / "b")
+    Path(a).mkdir(), Path(b).mkdir()
+    contenders = dict(best=spec("dspark", a, 4), near=spec("dspark", a, 3))
+    contenders |= dict(far=spec("dspark", a, 2), other=spec("eagle3", b, 2))
+    contenders |= dict(mine=spec("dflash_adaptive", a, 1))
+    # 13 tokens take 4, 5 and 7 steps at strides of 4, 3 and 2.
+    assert bench(*lineup(tmp_path, **contenders), "--drop-slower=25") == 0
+    measured = Results.load(tmp_path / "out/results.json").measurements
+    assert {m.contender for m in measured if m.repeat} == {"plain", "best", "near", "other", "mine"}
+    assert {m.contender for m in measured} == {"plain", *contenders}
+
+
+def test_sampled_cells_can_have_their_own_loads(fake, tmp_path):
+    assert bench(*lineup(tmp_path), "--temperature", 0, 1, "--sampled-clients", 1, 3) == 0
+    results = Results.load(tmp_path / "out/results.json")
+    cells = [(cell.temperature, *cell.clients) for cell in results.workload.cells]
+    assert cells == [(0, 2), (1, 1), (1, 3)]
+    assert results.contenders[0].arguments["max_num_seqs"] == 3

@@ -26,6 +26,7 @@ _count = _number(int, "a whole number from 1 to 1000000", lambda n: 1 <= n <= 10
 _positive = _number(float, "a number above 0", lambda x: x > 0)
 _temperature = _number(float, "a number from 0 to 2", lambda x: 0 <= x <= 2)
 _top_p = _number(float, "a number above 0 and up to 1", lambda x: 0 < x <= 1)
+_percent = _number(float, "a percentage from 0 to 100", lambda x: 0 <= x <= 100)
 _client_count = _number(int, f"1 to {MAX_CLIENTS} clients", lambda n: 1 <= n <= MAX_CLIENTS)
 
 
@@ -88,6 +89,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=N,N",
         help="run this contender at only these of --clients",
     )
+    add(
+        "--drop-slower",
+        type=_percent,
+        default=100,
+        metavar="PERCENT",
+        help="do not repeat a stock contender where it trails best stock by more than this",
+    )
 
     add = parser.add_argument_group("load").add_argument
     add("--prompts", type=Path, metavar="FILE", help="JSONL or text (default: a built-in set)")
@@ -100,6 +108,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="1:256 swings from 1 to 256 and back (default: 1 8 32 128)",
     )
     add("--temperature", type=_temperature, nargs="+", default=[0.0], help="(default: 0)")
+    add(
+        "--sampled-clients",
+        type=_clients,
+        nargs="+",
+        metavar="N",
+        help="for temperatures above 0 (default: --clients)",
+    )
     add("--top-p", type=_top_p, default=1.0, help="for temperatures above 0 (default: 1)")
     add("--passes", type=_count, default=3, metavar="N", help="(default: 3)")
     add("--max-tokens", type=_count, default=192, metavar="N", help="a request (default: 192)")

@@ -47,10 +47,11 @@ def _benchmark(args: argparse.Namespace) -> int:
     cells = [
         Cell(clients, temperature, args.top_p if temperature else 1.0)
         for temperature in dict.fromkeys(args.temperature)
-        for clients in dict.fromkeys(args.clients)
+        for clients in dict.fromkeys(temperature and args.sampled_clients or args.clients)
     ]
     drafters = [_stock_drafter(model) for model in args.drafters]
-    lineup = Lineup(args.target, drafters, max(map(max, args.clients)), args.engine_args)
+    most = max(max(cell.clients) for cell in cells)
+    lineup = Lineup(args.target, drafters, most, args.engine_args)
     contenders = lineup.choose(args.contenders, args.add)
     _restrict(contenders, dict(args.only))
     sizes = _size_engines(contenders, args.kv_cache_gb, card)
@@ -68,7 +69,12 @@ def _benchmark(args: argparse.Namespace) -> int:
         contenders=contenders,
     )
     limits = Limits(
-        began, args.time_limit, args.start_timeout, args.stall_timeout, args.side_by_side
+        began,
+        args.time_limit,
+        args.start_timeout,
+        args.stall_timeout,
+        args.side_by_side,
+        args.drop_slower,
     )
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -60,3 +60,15 @@ def best_stock_for(row: Row, rows: list[Row]) -> Row | None:
         or (r.contender.kind == "stock" and (is_plain or r.contender.group == group))
     ]
     return max(rivals, key=lambda rival: rival.speed, default=None)
+
+
+def outpaced(results: Results, cell: Cell, percent: float) -> set[str]:
+    """The stock contenders that trail best stock in this cell by more than `percent`."""
+    rows = rows_of(results, cell)
+    return {
+        row.contender.name
+        for row in rows
+        if row.contender.kind == "stock"
+        and (best := best_stock_for(row, rows))
+        and row.speed < best.speed * (1 - percent / 100)
+    }

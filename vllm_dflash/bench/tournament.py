@@ -12,6 +12,7 @@ from vllm_dflash.bench.card import Card, how_many_fit
 from vllm_dflash.bench.process import EngineFailure, EngineProcess
 from vllm_dflash.bench.prompts import Prompt
 from vllm_dflash.bench.records import Cell, Contender, Failure, Measurement, Results
+from vllm_dflash.bench.summary import outpaced
 
 POLL_SECONDS = 0.1
 OUT_OF_MEMORY = re.compile(r"out of memory|Free memory on device|ALLOC_FAILED", re.IGNORECASE)
@@ -32,6 +33,7 @@ class Limits:
     start_seconds: float
     stall_seconds: float
     side_by_side: int | None
+    slower_percent: float  # than best stock, beyond which a stock contender is not repeated
 
 
 class Tournament:
@@ -124,10 +126,11 @@ class Tournament:
         workload = self.results.workload
         for repeat in range(workload.passes):
             for cell in workload.cells:
+                losers = outpaced(self.results, cell, self.limits.slower_percent)
                 # Each pass has another contender go first, on the coolest card.
                 for engine in self.engines[repeat:] + self.engines[:repeat]:
                     try:
-                        if engine.contender.runs(cell):
+                        if engine.contender.runs(cell) and engine.contender.name not in losers:
                             self._measure(engine, cell, repeat)
                     except EngineFailure as error:
                         self._fail(engine, f"{cell}: {error}")
