@@ -54,5 +54,8 @@ def device():
     """Where a kernel test puts its tensors."""
     if not emulator.enabled():
         return "cuda"
+    from tests.support import bounds
+
     emulator.install()
+    bounds.install()
     return "cpu"

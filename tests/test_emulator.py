@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from vllm.triton_utils import tl, triton
 
 from tests.support import (
     assert_matches_transformers,
@@ -74,6 +75,28 @@ def test_host_read_during_capture_fails(device, read):
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         read(torch.ones(2))
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+@pytest.mark.parametrize("access", ["load", "store", "atomic"])
+def test_kernel_that_leaves_its_tensor_fails(device, access, shift):
+    from triton.runtime.errors import InterpreterError
+
+    @triton.jit
+    def touch(x, shift, ACCESS: tl.constexpr):
+        at = (x + tl.arange(0, 4))[None, :] + shift
+        if ACCESS == "load":
+            tl.load(at)
+        elif ACCESS == "store":
+            tl.store(at, 1)
+        else:
+            tl.atomic_add(at, 1)
+
+    memory = torch.zeros(8, dtype=torch.int32)
+    touch[(1,)](memory[2:6], 0, access)
+    with pytest.raises(InterpreterError, match="out of bounds"):
+        touch[(1,)](memory[2:6], shift, access)
+    assert memory[1] == memory[6] == 0
 
 
 def run_python(tmp_path, source, **variables):

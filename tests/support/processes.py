@@ -13,6 +13,7 @@ import cloudpickle
 import psutil
 import pytest
 
+from tests.support import bounds
 from vllm_dflash import emulator
 
 TIMEOUT_S = 900
@@ -64,6 +65,7 @@ def preload():
     gc.disable()
     for module in PRELOAD:
         importlib.import_module(module)
+    bounds.install()
     gc.freeze()  # or each child's collections would walk, and so copy, all that was imported
     gc.enable()
 
