@@ -1,6 +1,8 @@
 """`vllm serve` with our one setting, driven through the examples."""
 
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.engine.cases import GRAMMARS, SCHEMA
 from tests.support import EMULATED, drafter, prompts, reference_logprobs, target
 from tests.support.reference import rounding
 
@@ -29,6 +32,8 @@ def server():
     flags += [f"--speculative-config.model={drafter('dflash')}"]
     flags += ["--speculative-config.method=dflash_adaptive"]
     flags += ["--speculative-config.speculator_options.policy=fixed"]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser=pythonic"]
+    flags += [f"--structured-outputs-config={json.dumps(GRAMMARS['structured_outputs_config'])}"]
     if not EMULATED:
         flags += ["--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.04"]
     # The variable alone must be enough, so drop what it has already arranged in this process.
@@ -60,6 +65,12 @@ def wait_until_up(http, process):
     pytest.fail("the server did not start: see its output")
 
 
+def counted(server, name):
+    lines = server.get("/metrics").text.splitlines()
+    (line,) = (line for line in lines if line.startswith(f"vllm:{name}_total"))
+    return float(line.split()[-1])
+
+
 def test_completion_matches_transformers_and_uses_drafts(server):
     inputs = prompts(4, 13, 30)
     request = dict(prompt=inputs, temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
@@ -69,9 +80,18 @@ def test_completion_matches_transformers_and_uses_drafts(server):
         best = rows.max(-1).values.tolist()
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(best, abs=rounding("qwen3"))
 
-    metrics = server.get("/metrics").text.splitlines()
-    (accepted,) = (m for m in metrics if m.startswith("vllm:spec_decode_num_accepted_tokens_total"))
-    assert float(accepted.split()[-1]) > 0
+    assert counted(server, "spec_decode_num_accepted_tokens") > 0
+
+
+def test_tool_call_keeps_to_its_schema_under_drafts(server):
+    tool = {"type": "function", "function": {"name": "spell", "parameters": SCHEMA}}
+    request = dict(messages=[{"role": "user", "content": "ab"}], temperature=0, max_tokens=40)
+    before = counted(server, "spec_decode_num_draft_tokens")
+    reply = server.post("/v1/chat/completions", json=request | dict(tools=[tool], tool_choice=tool))
+    (call,) = reply.raise_for_status().json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == "spell"
+    assert re.fullmatch("[ab]{4}", json.loads(call["function"]["arguments"])["a"])
+    assert counted(server, "spec_decode_num_draft_tokens") > before
 
 
 def test_example_client_streams_a_chat(server):

@@ -3,11 +3,11 @@
 from itertools import pairwise
 from unittest import mock
 
-from tests.engine import traffic
+from tests.engine import models, traffic
 from tests.engine.cases import GRAMMARS, ask, assert_right
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import assert_speculated, chain, following, warm, watch
-from tests.support import assert_matches_transformers, forked, generate, prompts
+from tests.support import assert_matches_transformers, forked, generate, prompts, worker
 
 
 def switches(llm, measure, tokens):
@@ -62,3 +62,14 @@ def test_vllms_own_speculator_under_our_plans():
         traffic.reach_max_model_len,
         seeded_requests_are_sampled,
     )
+
+
+@forked
+def test_a_family_with_no_proposer_of_ours():
+    llm = launch("qwen3", models.dflash2())
+    assert warm(llm).lagged
+    assert type(worker(llm).model_runner.speculator).__name__ == "DFlash2Speculator"
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=12))
+    assert_speculated(steps)
+    traffic.change_plans(llm, "qwen3", (1, 13, 70), 12)

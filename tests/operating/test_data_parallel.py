@@ -1,4 +1,4 @@
-"""Two engines share the experts of one model, while each follows its own plans."""
+"""Two engines serve one model and share any experts, while each follows its own plans."""
 
 import asyncio
 import json
@@ -29,7 +29,7 @@ def write_experts(path, kind):
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
 
-async def serve(target, spec):
+async def serve(target, spec, **engine_args):
     from vllm import AsyncEngineArgs, SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -40,7 +40,7 @@ async def serve(target, spec):
 
     scheduler.make_policy = random_policy  # the engines are forked from this process
     sizes = dict(max_num_seqs=2, max_num_batched_tokens=32, data_parallel_size=2)
-    args = AsyncEngineArgs(str(target), speculative_config=spec, **DEFAULTS | sizes)
+    args = AsyncEngineArgs(str(target), speculative_config=spec, **DEFAULTS | sizes | engine_args)
     engine = AsyncLLM.from_engine_args(args)
 
     async def ask(rank, length, max_tokens):
@@ -59,19 +59,21 @@ async def serve(target, spec):
 
 
 @forked
-@pytest.mark.parametrize("experts_draft", [False, True], ids=["dense drafter", "expert drafter"])
-def test_ranks_with_different_plans_and_an_idle_rank(experts_draft):
+@pytest.mark.parametrize("case", ["dense", "sliced experts", "whole experts", "experts draft"])
+def test_ranks_with_different_plans_and_an_idle_rank(case):
     from vllm.v1.metrics.reader import get_metrics_snapshot
 
     from vllm_dflash.settings import settings_of
 
     spec = {"method": OURS, "num_speculative_tokens": 2}
-    if experts_draft:
+    if experts_draft := case == "experts draft":
         target = tiny.written(write_experts, "experts", {})
     else:
-        target = tiny.target("qwen3_moe", head_dim=tiny.HEAD, **tiny.EXPERTS)
+        sparse = dict(kind="qwen3_moe", head_dim=tiny.HEAD, **tiny.EXPERTS)
+        target = tiny.target() if case == "dense" else tiny.target(**sparse)
         spec["model"] = str(drafter("dspark"))
-    outputs, config = asyncio.run(serve(target, spec))
+    whole = case == "whole experts"
+    outputs, config = asyncio.run(serve(target, spec, enable_expert_parallel=whole))
 
     assert settings_of(config).delegated == experts_draft
     assert_matches_transformers(outputs, target)

@@ -40,6 +40,8 @@ def experts(
     """Every SwiGLU expert on every token, then a weighted pick: the shapes stay static."""
     gate, up = torch.einsum("th,eih->tei", x, layer.w13_weight).chunk(2, -1)
     each = torch.einsum("tei,ehi->teh", F.silu(gate) * up, layer.w2_weight)
+    if layer.expert_map is not None:  # this rank holds only some experts
+        topk_ids = layer.expert_map[topk_ids.long()]
     picked = topk_ids[..., None] == torch.arange(each.shape[1])
     return (each * (picked * topk_weights[..., None]).sum(1)[..., None]).sum(1).to(x.dtype)
 
