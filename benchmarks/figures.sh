@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# The benchmarks behind docs/performance.md, sized so that a suite's engines share one H200.
+set -euo pipefail
+here=$(dirname "$0")
+
+usage() {
+    cat >&2 <<END
+usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
+       figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
+suites: dspark dflash eagle3 parts random swing long experts edit lfm2
+END
+    exit 2
+}
+
+[ $# -gt 0 ] || usage
+suite=$1
+flags=("${@:2}")
+
+bench() {
+    python3 -m vllm_dflash.bench "$@" --out "figures/$suite" "${flags[@]}"
+}
+
+# Six engines at once, on the rig's prompts. Later flags override these.
+rig() {
+    bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 --requests-per-client 2 \
+        --kv-cache-gb 9.5 --side-by-side 6 --drop-slower 10 "${@:3}"
+}
+
+case $suite in
+build)
+    python3 "$here/widen.py" smol drafters wide --random dspark
+    python3 "$here/widen.py" smol drafters experts --experts 64
+    python3 "$here/lfm2_shape.py" lfm --tokenizer smol
+    python3 "$here/long_prompts.py" smol prompts.jsonl > long.jsonl
+    python3 "$here/edit_prompts.py" > edit.jsonl
+    ;;
+dspark)
+    rig wide/target wide/dspark --clients 1 8 32 128 256 \
+        --temperature 0 1 --top-p 0.95 --sampled-clients 1 32 --only plain=32,128,256 \
+        --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours-chains ours
+    ;;
+dflash)
+    rig wide/target wide/dflash --clients 1 8 32 128 256 --only plain=128,256 \
+        --contenders plain stock-{3,7}-fullgraph stock-adaptive ours-chains ours
+    ;;
+eagle3)
+    rig wide/target wide/eagle3 --clients 1 32 256 --only plain=256 \
+        --contenders plain stock-{3,7}-fullgraph stock-adaptive ours-ema ours ours-chains
+    ;;
+parts) # tokens a step need more text than speed does, so one long pass
+    tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "wide/dspark",
+        "speculator_options": {"policy": "fixed", "tree": 31}}}'
+    bench wide/target wide/dspark wide/dflash --prompts prompts.jsonl --clients 1 32 --passes 1 \
+        --min-requests 36 --requests-per-client 8 --kv-cache-gb 2 \
+        --contenders stock-7 ours-fixed {stock-7-fullgraph-topk,ours-trees,ours-copy}@dspark \
+        --add "tree31=$tree31" --only=tree31=1 --only={stock-7,ours-fixed}@{dspark,dflash}=32
+    ;;
+random) # without copying, which would hide the drafter's cost
+    rig wide/target wide/dspark-random --clients 1 32 256 --contenders plain ours-trees ours
+    ;;
+swing)
+    rig wide/target wide/dspark --clients 1:256 \
+        --contenders plain stock-{3,7,7-table}-fullgraph-topk stock-adaptive-topk ours
+    ;;
+long)
+    rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 \
+        --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours
+    ;;
+experts)
+    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 \
+        --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours-ema ours
+    ;;
+edit)
+    bench wide/target --prompts edit.jsonl --clients 1 8 --max-tokens 384 --min-requests 6 \
+        --requests-per-client 2 --kv-cache-gb 2 --contenders {ngram,suffix}-fullgraph ours
+    ;;
+lfm2)
+    bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
+        --contenders plain ours-fixed --engine-args '{"load_format": "dummy", "max_model_len": 2048}'
+    ;;
+*)
+    usage
+    ;;
+esac
