@@ -44,10 +44,11 @@ def _render_saved(args: argparse.Namespace) -> int:
 def _benchmark(args: argparse.Namespace) -> int:
     began, card = time.monotonic(), Card()
     prompts = read_prompts(args.prompts)
+    sampled_clients = args.sampled_clients or args.clients
     cells = [
         Cell(clients, temperature, args.top_p if temperature else 1.0)
         for temperature in dict.fromkeys(args.temperature)
-        for clients in dict.fromkeys(temperature and args.sampled_clients or args.clients)
+        for clients in dict.fromkeys(sampled_clients if temperature else args.clients)
     ]
     drafters = [_stock_drafter(model) for model in args.drafters]
     most = max(max(cell.clients) for cell in cells)

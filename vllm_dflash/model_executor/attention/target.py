@@ -98,18 +98,19 @@ class TargetAttention:
         requests = min(tokens, self.tree_requests if long else batch.max_requests)
         work = Pass(rows, rows.query_start, batch.row, batch.requests, requests, tokens)
         layers = self.runner.compilation_config.static_forward_context
-        contexts = {}
-        if long and any(flash_reads_context(layers[g.layer_names[0]]) for g in self.groups):
-            lengths = rows.seq_lens - rows.query_start.diff()
-            contexts = self._for_backend(shape, lengths, causal=False)
+        contexts = None
         by_layer: dict[str, Any] = {}
         for group in self.groups:
-            table, name = page_table(group, self.tables), group.layer_names[0]
-            metadata = RowMetadata(work, table, None if long else USUAL_ROWS)
-            if contexts and all(flash_reads_context(layers[n]) for n in group.layer_names):
-                context = contexts[name], batch.computed
+            table, names = page_table(group, self.tables), group.layer_names
+            if long and all(flash_reads_context(layers[name]) for name in names):
+                if contexts is None:  # one call builds every group's
+                    lengths = rows.seq_lens - rows.query_start.diff()
+                    contexts = self._for_backend(shape, lengths, causal=False)
+                context = contexts[names[0]], batch.computed
                 metadata = RowMetadata(work, table, USUAL_ROWS, context=context)
-            by_layer |= dict.fromkeys(group.layer_names, metadata)
+            else:
+                metadata = RowMetadata(work, table, None if long else USUAL_ROWS)
+            by_layer |= dict.fromkeys(names, metadata)
         return by_layer
 
     def _for_backend(self, shape: Shape, seq_lens: torch.Tensor, causal: bool) -> dict[str, Any]:
