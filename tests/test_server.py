@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.engine.cases import GRAMMARS, SCHEMA
-from tests.support import EMULATED, drafter, prompts, reference_logprobs, target
+from tests.support import EMULATED, answer_logprobs, drafter, prompts, target
 from tests.support.reference import rounding
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -76,7 +76,7 @@ def test_completion_matches_transformers_and_uses_drafts(server):
     request = dict(prompt=inputs, temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
     reply = server.post("/v1/completions", json=request | {"return_token_ids": True})
     for prompt, choice in zip(inputs, reply.raise_for_status().json()["choices"], strict=True):
-        rows = reference_logprobs("qwen3", prompt + choice["token_ids"])[len(prompt) - 1 : -1]
+        rows = answer_logprobs("qwen3", prompt, choice["token_ids"])
         best = rows.max(-1).values.tolist()
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(best, abs=rounding("qwen3"))
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from tests.engine.engines import launch
-from tests.support import EMULATED, assert_matches_transformers, prompts, tiny
+from tests.support import EMULATED, assert_matches_transformers, greedy, prompts, tiny
 from tests.support.processes import Child, Job
-from tests.support.reference import reference_logprobs, rounding
+from tests.support.reference import answer_logprobs, rounding
 
 A, B = tiny.LIVE
 SCHEMA = {
@@ -66,13 +66,11 @@ def prompt_of(name):
 
 
 def params(**changes):
-    from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
     if grammar := changes.pop("grammar", None):
         changes |= dict(structured_outputs=StructuredOutputsParams(**grammar), ignore_eos=False)
-    defaults = dict(temperature=0, max_tokens=TOKENS, logprobs=0, ignore_eos=True)
-    return SamplingParams(**defaults | changes)
+    return greedy(**{"max_tokens": TOKENS} | changes)
 
 
 def ask(llm, names):
@@ -160,7 +158,7 @@ def assert_obeys(case, output, target):
         if "regex" in case.get("grammar", {}):
             assert re.fullmatch(PATTERN, text), text
         if "frequency_penalty" not in case and case.keys() & {"top_k", "top_p", "min_p"}:
-            rows = reference_logprobs(target, prompt + tokens)[len(prompt) - 1 : -1]
+            rows = answer_logprobs(target, prompt, tokens)
             for token, row in zip(tokens, rows, strict=True):
                 assert_within_filters(case, token, row, 2 * rounding(target))
 

@@ -11,7 +11,7 @@ import torch
 
 from tests.engine.cases import params
 from tests.engine.steps import assert_speculated, chain, following, random_plans
-from tests.support import EMULATED, generate, prompts, reference_logprobs, worker
+from tests.support import EMULATED, answer_logprobs, generate, prompts, worker
 
 TEMPERATURE, LENGTH, LEVEL = 0.3, 5, 1e-5
 SEQUENCES = 20 if EMULATED else 384
@@ -25,7 +25,7 @@ def p_value(outputs, target):
     places, rng = [], torch.Generator().manual_seed(0)
     for output in outputs:
         prompt, tokens = output.prompt_token_ids, list(output.outputs[0].token_ids)
-        rows = reference_logprobs(target, prompt + tokens)[len(prompt) - 1 : -1]
+        rows = answer_logprobs(target, prompt, tokens)
         chances = (rows.double() / TEMPERATURE).softmax(-1)
         own = chances[range(LENGTH), tokens]
         spread = own * torch.rand(LENGTH, generator=rng)

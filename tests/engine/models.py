@@ -10,19 +10,13 @@ WINDOW = 20
 ADAPTED = {"self_attn.q_proj": (tiny.WIDTH, tiny.WIDTH), "mlp.down_proj": (tiny.WIDTH, tiny.MLP)}
 
 
-def drawn(kind, shapes):
-    with tiny.seeded(kind, 0):
-        return {f"{name}.weight": tiny.draw(name, shape) for name, shape in shapes.items()}
-
-
 def save(path, name, weights):
     save_file(weights, path / name, {"format": "pt"})
 
 
 def serve_as(path, architecture):
     """vLLM goes by the architecture, and transformers by the model type."""
-    config = json.loads((path / "config.json").read_text())
-    (path / "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
+    tiny.change_config(path, architectures=[architecture])
 
 
 def write_sliding(path, kind):
@@ -46,7 +40,7 @@ def write_eagle(path, kind):
     )
     shapes = tiny.layer_shapes("layers.0", config, tiny.WIDTH, {})
     del shapes["layers.0.input_layernorm"]
-    save(path, "model.safetensors", drawn(kind, shapes | {"fc": (tiny.WIDTH, 2 * tiny.WIDTH)}))
+    save(path, "model.safetensors", tiny.drawn(kind, shapes | {"fc": (tiny.WIDTH, 2 * tiny.WIDTH)}))
     (path / "config.json").write_text(json.dumps(config))
 
 
@@ -62,12 +56,12 @@ def write_dflash2(path, kind):
     tiny.write_drafter(path, "dflash", is_causal=False, **config)
     convs = [f"layers.{i}.{part}_conv" for i in range(2) for part in ("attention", "mlp")]
     shapes = {f"{c}.kernel_projection": (2 * taps * tiny.WIDTH // group, tiny.WIDTH) for c in convs}
-    weights = drawn(kind, shapes | {"candidate_selector.hidden_projection": (8, tiny.WIDTH)})
+    weights = tiny.drawn(kind, shapes | {"candidate_selector.hidden_projection": (8, tiny.WIDTH)})
     with tiny.seeded(kind, 1):
         weights |= {f"{c}.base_kernel": tiny.draw(c, (2, taps, tiny.WIDTH)) for c in convs}
         for name in ("predecessor_codebook", "successor_codebook"):
             weights[f"candidate_selector.{name}"] = tiny.draw(name, (tiny.VOCAB, 8)) / 10
-    save(path, "model.safetensors", load_file(path / "model.safetensors") | weights)
+    tiny.add_weights(path, weights)
 
 
 def dflash2():
@@ -80,10 +74,10 @@ def write_mimo(path, kind):
     layer, width = "model.mtp_layers.0", tiny.WIDTH
     norms = {f"{name}_layernorm": (width,) for name in ("token", "hidden", "final")}
     shapes = tiny.layer_shapes(layer, tiny.DRAFTER, width, norms)
-    weights = drawn(kind, shapes | {f"{layer}.input_proj": (width, 2 * width)})
+    weights = tiny.drawn(kind, shapes | {f"{layer}.input_proj": (width, 2 * width)})
     for name in (f"{layer}.self_attn.{x}_proj" for x in "qkv"):
         weights[f"{name}.bias"] = weights[f"{name}.weight"][:, 0].clone()
-    save(path, "model.safetensors", load_file(path / "model.safetensors") | weights)
+    tiny.add_weights(path, weights)
     serve_as(path, "MiMoForCausalLM")
 
 
@@ -98,7 +92,7 @@ def adapter_weights():
         for module, (outputs, inputs) in ADAPTED.items():
             name = f"base_model.model.model.layers.{layer}.{module}"
             shapes |= {f"{name}.lora_A": (rank, inputs), f"{name}.lora_B": (outputs, rank)}
-    return {name: weight / 2 for name, weight in drawn("adapter", shapes).items()}
+    return {name: weight / 2 for name, weight in tiny.drawn("adapter", shapes).items()}
 
 
 def write_adapter(path, kind):

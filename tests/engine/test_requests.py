@@ -9,10 +9,10 @@ from tests.engine.cases import GRAMMARS, params
 from tests.engine.engines import launch
 from tests.engine.steps import accepted, assert_speculated, chain, following, watch
 from tests.support import (
+    answer_logprobs,
     assert_matches_transformers,
     generate,
     prompts,
-    reference_logprobs,
     shared_engine,
     target,
 )
@@ -57,7 +57,7 @@ def test_processed_logprobs_of_the_whole_vocabulary(llm):
         (output,) = generate(llm, [prompt], temperature=0.5, seed=0, logprobs=-1, max_tokens=8)
     assert_speculated(steps)
     answer = output.outputs[0]
-    rows = reference_logprobs("qwen3", prompt + list(answer.token_ids))[len(prompt) - 1 : -1]
+    rows = answer_logprobs("qwen3", prompt, answer.token_ids)
     for got, want in zip(answer.logprobs, (rows / 0.5).log_softmax(-1).tolist(), strict=True):
         assert [got[token].logprob for token in sorted(got)] == pytest.approx(want, abs=1e-3)
 

@@ -15,7 +15,14 @@ from tests.engine.steps import (
     taking_a_branch,
     warm,
 )
-from tests.support import EMULATED, assert_matches_transformers, generate, prompts, scheduler
+from tests.support import (
+    EMULATED,
+    assert_matches_transformers,
+    finish_with_a_preemption,
+    generate,
+    prompts,
+    scheduler,
+)
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 LONGER = 1 if EMULATED else 4
@@ -101,25 +108,12 @@ def padding_never_unmasks_a_grammar(llm):
 
 
 def preempt(llm, plain, target="qwen3"):
-    """Take the free blocks away from requests that are decoding, until one is preempted."""
-    engine, core, outputs = llm.llm_engine, scheduler(llm), {}
-    pool = core.kv_cache_manager.block_pool
+    engine = llm.llm_engine
     with following(llm, Plan(), richest(llm)) as steps:
         for name in ("top logprobs", "temperature", "top-k", "prompt logprobs"):
             engine.add_request(name, {"prompt_token_ids": prompt_of(name)}, params(**CASES[name]))
-        engine.step()
-        requests, held = list(core.running), pool.get_new_blocks(pool.get_num_free_blocks())
-        try:
-            for _ in range(1000):
-                if not engine.has_unfinished_requests():
-                    break
-                outputs |= {o.request_id: o for o in engine.step() if o.finished}
-                if held and any(request.num_preemptions for request in requests):
-                    pool.free_blocks(held)
-                    held = []
-        finally:
-            pool.free_blocks(held)
-    assert any(request.num_preemptions for request in requests) and len(outputs) == 4
+        outputs = finish_with_a_preemption(llm)
+    assert len(outputs) == 4
     assert_right(outputs, plain, target)
     assert_speculated(steps)
 

@@ -11,7 +11,6 @@ from tests.hybrids import models
 from tests.hybrids.traffic import (
     SMALL,
     change_plans,
-    greedy,
     resume_from_cache,
     run_out_of_blocks,
 )
@@ -20,6 +19,7 @@ from tests.support import (
     drafter,
     forked,
     generate,
+    greedy,
     prompts,
     scheduler,
     shared_engine,

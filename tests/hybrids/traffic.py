@@ -2,7 +2,14 @@
 
 from itertools import pairwise
 
-from tests.support import assert_matches_transformers, generate, prompts, scheduler, speculation
+from tests.support import (
+    assert_matches_transformers,
+    finish_with_a_preemption,
+    generate,
+    greedy,
+    prompts,
+    speculation,
+)
 from tests.support.plans import randomize
 
 # Few graphs, and steps too large for any of them, which run on vLLM's own kernels.
@@ -13,14 +20,6 @@ SMALL = dict(
         prefill_cudagraph_capture_token_sizes=[8, 40], decode_cudagraph_capture_request_sizes=[4]
     ),
 )
-
-
-def greedy(**changes):
-    from vllm import SamplingParams
-
-    return SamplingParams(
-        **dict(temperature=0, max_tokens=16, logprobs=0, ignore_eos=True) | changes
-    )
 
 
 def change_plans(llm, target, seed=0, lengths=(1, 13, 30, 70), tokens=16):
@@ -52,17 +51,9 @@ def resume_from_cache(llm, target, outputs):
 
 
 def run_out_of_blocks(llm, target):
-    """Take the free blocks away from requests that are decoding, until one is preempted."""
-    engine, core = llm.llm_engine, scheduler(llm)
-    pool, outputs = core.kv_cache_manager.block_pool, []
     for index, prompt in enumerate(prompts(10, 11, 12, seed=99)):
-        engine.add_request(f"short-{index}", {"prompt_token_ids": prompt}, greedy(max_tokens=12))
-    engine.step()
-    requests, held = list(core.running), pool.get_new_blocks(pool.get_num_free_blocks())
-    while engine.has_unfinished_requests():
-        outputs += [output for output in engine.step() if output.finished]
-        if held and any(request.num_preemptions for request in requests):
-            pool.free_blocks(held)
-            held = None
-    assert held is None and len(outputs) == 3
-    assert_matches_transformers(outputs, target)
+        inputs = {"prompt_token_ids": prompt}
+        llm.llm_engine.add_request(f"short-{index}", inputs, greedy(max_tokens=12))
+    outputs = finish_with_a_preemption(llm)
+    assert len(outputs) == 3
+    assert_matches_transformers(outputs.values(), target)

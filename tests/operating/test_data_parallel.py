@@ -1,13 +1,11 @@
 """Two engines serve one model and share any experts, while each follows its own plans."""
 
 import asyncio
-import json
 import multiprocessing
 
 import pytest
-from safetensors.torch import load_file, save_file
 
-from tests.support import assert_matches_transformers, drafter, forked, prompts, tiny
+from tests.support import assert_matches_transformers, drafter, forked, greedy, prompts, tiny
 from tests.support.engines import DEFAULTS, OURS
 from tests.support.plans import RandomPolicy
 
@@ -21,16 +19,13 @@ def write_experts(path, kind):
     tiny.write_target(path, "glm4_moe", **experts, **layers)
     shapes = {name: (tiny.WIDTH,) for name in ("enorm", "hnorm", "shared_head.norm")}
     shapes["eh_proj"] = (tiny.WIDTH, 2 * tiny.WIDTH)
-    with tiny.seeded(kind, 0):
-        extra = {f"model.layers.2.{n}.weight": tiny.draw(n, shape) for n, shape in shapes.items()}
-    weights, config = path / "model.safetensors", path / "config.json"
-    save_file(load_file(weights) | extra, weights, {"format": "pt"})
-    changes = dict(num_hidden_layers=2, num_nextn_predict_layers=1)
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    layer = {f"model.layers.2.{name}": shape for name, shape in shapes.items()}
+    tiny.add_weights(path, tiny.drawn(kind, layer))
+    tiny.change_config(path, num_hidden_layers=2, num_nextn_predict_layers=1)
 
 
 async def serve(target, spec, **engine_args):
-    from vllm import AsyncEngineArgs, SamplingParams
+    from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from vllm_dflash.model_executor import scheduler
@@ -44,7 +39,7 @@ async def serve(target, spec, **engine_args):
     engine = AsyncLLM.from_engine_args(args)
 
     async def ask(rank, length, max_tokens):
-        params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=0, ignore_eos=True)
+        params = greedy(max_tokens=max_tokens)
         prompt = {"prompt_token_ids": prompts(length, seed=length)[0]}
         answers = engine.generate(prompt, params, str(length), data_parallel_rank=rank)
         return [answer async for answer in answers][-1]

@@ -36,7 +36,9 @@ child process: it takes the `device` fixture.
 
 from tests.support.engines import (
     EMULATED,
+    finish_with_a_preemption,
     generate,
+    greedy,
     prompts,
     scheduler,
     shared_engine,
@@ -45,15 +47,18 @@ from tests.support.engines import (
     worker,
 )
 from tests.support.processes import forked
-from tests.support.reference import assert_matches_transformers, reference_logprobs
+from tests.support.reference import answer_logprobs, assert_matches_transformers, reference_logprobs
 from tests.support.tiny import drafter, target
 
 __all__ = [
     "EMULATED",
+    "answer_logprobs",
     "assert_matches_transformers",
     "drafter",
+    "finish_with_a_preemption",
     "forked",
     "generate",
+    "greedy",
     "prompts",
     "reference_logprobs",
     "scheduler",

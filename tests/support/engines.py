@@ -75,16 +75,42 @@ def prompts(*lengths, seed=0):
     return [[rng.randrange(16, tiny.VOCAB) for _ in range(n)] for n in lengths or (1, 13, 30, 70)]
 
 
+def greedy(**changes):
+    """`SamplingParams`: greedy with logprobs, but for the changes."""
+    from vllm import SamplingParams
+
+    defaults = dict(temperature=0, max_tokens=16, logprobs=0, ignore_eos=True)
+    return SamplingParams(**defaults | changes)
+
+
 def generate(llm, inputs=None, params=None, **sampling):
     """Complete texts or lists of ids: greedily with logprobs, unless told otherwise.
 
     `params` is one `SamplingParams` or one for each prompt, and replaces the defaults.
     """
-    from vllm import SamplingParams
-
-    defaults = dict(temperature=0, max_tokens=16, logprobs=0, ignore_eos=True)
     inputs = [p if isinstance(p, str) else {"prompt_token_ids": p} for p in inputs or prompts()]
-    return llm.generate(inputs, params or SamplingParams(**defaults | sampling), use_tqdm=False)
+    return llm.generate(inputs, params or greedy(**sampling), use_tqdm=False)
+
+
+def finish_with_a_preemption(llm):
+    """Take the free blocks from the added requests until one is preempted. Outputs are by id."""
+    engine, core, outputs = llm.llm_engine, scheduler(llm), {}
+    pool = core.kv_cache_manager.block_pool
+    engine.step()
+    requests, held = list(core.running), pool.get_new_blocks(pool.get_num_free_blocks())
+    assert held
+    try:
+        for _ in range(1000):
+            if not engine.has_unfinished_requests():
+                break
+            outputs |= {o.request_id: o for o in engine.step() if o.finished}
+            if held and any(request.num_preemptions for request in requests):
+                pool.free_blocks(held)
+                held = []
+    finally:
+        pool.free_blocks(held)
+    assert any(request.num_preemptions for request in requests)
+    return outputs
 
 
 class Speculation(NamedTuple):

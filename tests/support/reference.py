@@ -24,6 +24,11 @@ def reference_logprobs(target, token_ids):
     return load(tiny.locate(target))(torch.tensor([token_ids])).logits[0].log_softmax(-1)
 
 
+def answer_logprobs(target, prompt, answer):
+    """[len(answer), vocabulary]: the distribution that each of its tokens was drawn from."""
+    return reference_logprobs(target, [*prompt, *answer])[len(prompt) - 1 : -1]
+
+
 @functools.cache
 @torch.no_grad()
 def rounding(target):

@@ -13,7 +13,7 @@ import zlib
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.tokenizer import write_tokenizer
 
@@ -154,6 +154,21 @@ def write_drafter(path, kind, seed=0, **overrides):
     path.mkdir(parents=True, exist_ok=True)
     save_file(weights, path / "model.safetensors", {"format": "pt"})
     (path / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def drawn(kind, shapes):
+    with seeded(kind, 0):
+        return {f"{name}.weight": draw(name, shape) for name, shape in shapes.items()}
+
+
+def add_weights(path, weights):
+    file = path / "model.safetensors"
+    save_file(load_file(file) | weights, file, {"format": "pt"})
+
+
+def change_config(path, **changes):
+    file = path / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def written(write, kind, overrides):
