@@ -7,7 +7,7 @@ usage() {
     cat >&2 <<END
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
-suites: dspark dflash eagle3 parts random swing long experts edit lfm2
+suites: dspark dflash eagle3 acceptance parts random swing long experts edit lfm2
 END
     exit 2
 }
@@ -44,16 +44,20 @@ dflash)
         --contenders plain stock-{3,7}-fullgraph stock-adaptive ours-chains ours
     ;;
 eagle3)
-    rig wide/target wide/eagle3 --clients 1 32 256 --only plain=256 \
-        --contenders plain stock-{3,7}-fullgraph stock-adaptive ours-ema ours ours-chains
+    rig wide/target wide/eagle3 --clients 1 32 256 \
+        --contenders stock-{3,7}-fullgraph stock-adaptive ours-ema ours-chains ours
     ;;
-parts) # tokens a step need more text than speed does, so one long pass
+acceptance) # tokens a step need more text than speed does, so one long pass
     tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "wide/dspark",
         "speculator_options": {"policy": "fixed", "tree": 31}}}'
     bench wide/target wide/dspark wide/dflash --prompts prompts.jsonl --clients 1 32 --passes 1 \
-        --min-requests 36 --requests-per-client 8 --kv-cache-gb 2 \
-        --contenders stock-7 ours-fixed {stock-7-fullgraph-topk,ours-trees,ours-copy}@dspark \
-        --add "tree31=$tree31" --only=tree31=1 --only={stock-7,ours-fixed}@{dspark,dflash}=32
+        --min-requests 36 --requests-per-client 8 --kv-cache-gb 2 --side-by-side 5 \
+        --contenders stock-7 ours-fixed --add "tree31=$tree31" \
+        --only=tree31=1 --only={stock-7,ours-fixed}@{dspark,dflash}=32
+    ;;
+parts)
+    rig wide/target wide/dspark --clients 1 8 32 --kv-cache-gb 2 \
+        --contenders stock-7-fullgraph-topk ours-trees ours-copy
     ;;
 random) # without copying, which would hide the drafter's cost
     rig wide/target wide/dspark-random --clients 1 32 256 --contenders plain ours-trees ours
