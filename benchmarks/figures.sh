@@ -53,6 +53,7 @@ acceptance) # tokens a step need more text than speed does, so one long pass
     bench wide/target wide/dspark wide/dflash --prompts prompts.jsonl --clients 1 32 --passes 1 \
         --min-requests 36 --requests-per-client 8 --kv-cache-gb 2 --side-by-side 5 \
         --contenders stock-7 ours-fixed --add "tree31=$tree31" \
+        --engine-args '{"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}' \
         --only=tree31=1 --only={stock-7,ours-fixed}@{dspark,dflash}=32
     ;;
 parts)

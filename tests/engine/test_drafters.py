@@ -7,7 +7,7 @@ import pytest
 from tests.engine import drafts, models, traffic
 from tests.engine.cases import GRAMMARS, elsewhere
 from tests.engine.engines import launch, run_checks
-from tests.engine.steps import assert_speculated, following, richest, warm, watch
+from tests.engine.steps import accepted, assert_speculated, following, richest, warm, watch
 from tests.support import (
     assert_matches_transformers,
     drafter,
@@ -15,6 +15,7 @@ from tests.support import (
     generate,
     prompts,
     speculation,
+    worker,
 )
 
 # Stock's method, its drafts, and a function for the target and the drafter.
@@ -70,6 +71,20 @@ def test_trees_from_the_targets_own_mtp_layer():
         (traffic.change_plans, models.mimo(), (1, 13), 10),
         (drafts.drafts_depend_only_on_the_text, False),
     )
+
+
+@forked
+def test_a_large_batch_drafts_narrower_eagle_trees():
+    mock.patch("vllm_dflash.model_executor.drafting.CHEAP_ROWS", 12).start()
+    llm = launch("qwen3", "eagle3", spec={"num_speculative_tokens": 3}, graphs=False)
+    warm(llm)
+    with following(llm, richest(llm)) as steps:
+        outputs = generate(llm, prompts(3, 9, 14, 20), max_tokens=10)
+    assert_matches_transformers(outputs)
+    assert accepted(steps, lambda step: step.plan.tree)
+    # Four requests get three nodes at each of three depths.
+    written = worker(llm).model_runner.drafting.pool.cost[3].nonzero()
+    assert written.max() == 3 * 3 - 1
 
 
 @forked

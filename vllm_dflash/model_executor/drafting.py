@@ -19,6 +19,7 @@ from vllm_dflash.spec_decode.proposers.base import Proposer
 from vllm_dflash.spec_decode.shapes import beam_of
 
 FORECAST_REQUESTS = 64  # a sample is enough for the policy
+CHEAP_ROWS = 128  # up to which a drafter's pass costs little more than reading its weights
 
 
 class Drafting:
@@ -32,9 +33,11 @@ class Drafting:
         block: bool,
         copy: bool,
         follow_noise: bool,
+        whole_trees: bool,
     ) -> None:
         self.batch, self.proposer, self.chains, self.sampling = batch, proposer, chains, sampling
         self.block, self.copy, self.follow_noise = block, copy, follow_noise
+        self.whole_trees = whole_trees
         self.reach = chains.shape[1]
         self.pool = Pool(batch.max_requests, batch.device)
         self.tree = Tree(batch.max_requests, batch.device)
@@ -65,6 +68,8 @@ class Drafting:
 
     def draft(self, requests: int, mode: Mode) -> None:
         beam = beam_of(mode, self.block, self.reach)
+        if not (self.block or self.whole_trees):  # a large batch verifies few nodes per request
+            beam = min(beam, max(CHEAP_ROWS // requests, 1))
         if mode.depth:
             assert self.proposer is not None
             self.proposer.draft(self.pool, requests, mode.depth, beam)

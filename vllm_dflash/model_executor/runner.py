@@ -58,6 +58,7 @@ class Runner(Dispatcher):
             block=settings.block,
             copy=settings.copy,
             follow_noise=samples and not self.model_config.use_fp64_gumbel,
+            whole_trees=settings.options.tree != "auto",
         )
         speculator.on_capture, speculator.on_commit = self._capture, self._commit
         speculator.on_profile = self._profile
