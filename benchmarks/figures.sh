@@ -22,7 +22,7 @@ bench() {
 
 # Six engines at once, on the rig's prompts. Later flags override these.
 rig() {
-    bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 --requests-per-client 2 \
+    bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 \
         --kv-cache-gb 9.5 --side-by-side 6 --drop-slower 10 "${@:3}"
 }
 
@@ -36,16 +36,16 @@ build)
     ;;
 dspark)
     rig wide/target wide/dspark --clients 1 8 32 128 256 \
-        --temperature 0 1 --top-p 0.95 --sampled-clients 1 32 --only plain=32,128,256 \
-        --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours-chains ours
+        --temperature 0 1 --top-p 0.95 --sampled-clients 1 32 --only plain=128,256 \
+        --kv-cache-gb 10.5 --contenders plain stock-{3,7}-fullgraph-topk ours-chains ours
     ;;
 dflash)
     rig wide/target wide/dflash --clients 1 8 32 128 256 --only plain=128,256 \
         --contenders plain stock-{3,7}-fullgraph stock-adaptive ours-chains ours
     ;;
 eagle3)
-    rig wide/target wide/eagle3 --clients 1 32 256 \
-        --contenders stock-{3,7}-fullgraph stock-adaptive ours-ema ours-chains ours
+    rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only stock-7-fullgraph=1,32 \
+        --contenders stock-{3,7}-fullgraph ours-ema ours-chains ours
     ;;
 acceptance) # tokens a step need more text than speed does, so one long pass
     tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "wide/dspark",
@@ -56,9 +56,8 @@ acceptance) # tokens a step need more text than speed does, so one long pass
         --engine-args '{"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}' \
         --only=tree31=1 --only={stock-7,ours-fixed}@{dspark,dflash}=32
     ;;
-parts)
-    rig wide/target wide/dspark --clients 1 8 32 --kv-cache-gb 2 \
-        --contenders stock-7-fullgraph-topk ours-trees ours-copy
+parts) # to be read beside the dspark suite
+    rig wide/target wide/dspark --clients 1 8 32 --kv-cache-gb 2 --contenders ours-trees ours-copy
     ;;
 random) # without copying, which would hide the drafter's cost
     rig wide/target wide/dspark-random --clients 1 32 256 --contenders plain ours-trees ours
