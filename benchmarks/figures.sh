@@ -20,7 +20,7 @@ bench() {
     python3 -m vllm_dflash.bench "$@" --out "figures/$suite" "${flags[@]}"
 }
 
-# Six engines at once, on the rig's prompts. Later flags override these.
+# Up to six engines at once, on the rig's prompts. Later flags override these.
 rig() {
     bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 \
         --kv-cache-gb 9.5 --side-by-side 6 --drop-slower 10 "${@:3}"
