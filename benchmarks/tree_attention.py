@@ -21,7 +21,8 @@ from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
 LAYERS, PAGE = 12, 16  # a cache for each layer, so that reads miss the L2 as in a model
 SHAPES = [(16, 3, 64), (8, 4, 128)]  # K/V heads, query heads for each, head size
-CASES = [(1, 64, 300), (8, 16, 300), (32, 8, 300), (128, 4, 300), (1, 32, 7000), (8, 16, 7000)]
+CASES = [(1, 8, 300), (1, 64, 300), (8, 16, 300), (32, 8, 300), (128, 4, 300), (256, 1, 300)]
+CASES += [(1, 8, 768), (32, 4, 768), (1, 32, 7000), (8, 16, 7000)]
 
 
 class Case:
@@ -49,7 +50,7 @@ class Case:
         heads, group, size = self.shape
         units = torch.cuda.get_device_properties().multi_processor_count
         each = rows_each and rows_each * group
-        tuning = tuning_for(self.work.tokens * heads * group, each, 2 * size, units)
+        tuning = tuning_for(self.work.tokens * heads * group, each, 2 * size, units, short=True)
         return plan_tiles(self.work, heads, group, tuning)
 
     def flash(self, keys, causal):

@@ -6,12 +6,21 @@ import pytest
 import torch
 
 from tests.kernels.world import PAGE, World
+from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
 from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
-from vllm_dflash.spec_decode.kernels.tuning import Tuning
+from vllm_dflash.spec_decode.kernels.tuning import Tuning, tuning_for
 
 pytestmark = pytest.mark.gpu
 HEADS, GROUP, LENGTHS = 2, 3, [64, 1, 9, 0, 23]
+
+
+def draw(device, *shape):
+    return torch.randn(shape, device=device).to(torch.float if device == "cpu" else torch.bfloat16)
+
+
+def assert_close(out, expected):
+    torch.testing.assert_close(out.float(), expected, atol=0.03 if out.is_cuda else 1e-4, rtol=0)
 
 
 def fill_rows(world):
@@ -54,10 +63,8 @@ def reference(world, query, cache, layer, window):
 def test_rows_attend_as_their_masks_say(device, case):
     world, size = World(device, len(case), max_len=320), 24 if "softcap" in case else 64
     fill_rows(world)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    query = torch.randn(sum(LENGTHS), HEADS * GROUP, size, device=device).to(dtype)
-    cache = torch.randn(world.table.blocks.numel(), PAGE, HEADS, 2 * size, device=device)
-    cache = cache.to(dtype).transpose(1, 2)
+    query = draw(device, sum(LENGTHS), HEADS * GROUP, size)
+    cache = draw(device, world.table.blocks.numel(), PAGE, HEADS, 2 * size).transpose(1, 2)
     layer = Layer(
         size**-0.5,
         window=40 * ("causal window" in case),
@@ -81,9 +88,7 @@ def test_rows_attend_as_their_masks_say(device, case):
     for _ in range(1 + ("split" in case)):  # the next layer reuses the split's counters
         out = torch.full_like(query, torch.nan)
         attend(out, query, cache, world.table, work, tiles, layer)
-        torch.testing.assert_close(
-            out.float(), expected, atol=1e-4 if device == "cpu" else 0.03, rtol=0
-        )
+        assert_close(out, expected)
 
 
 @pytest.mark.parametrize(("programs", "prompt_start"), [(0, 0), (0, 29), (48, 29)])
@@ -91,9 +96,8 @@ def test_rows_carry_on_from_attention_over_their_context(device, programs, promp
     world, size = World(device, 0, max_len=320), 64
     world.context[4] = world.batch.computed[world.row[4]] = prompt_start
     fill_rows(world)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    query = torch.randn(sum(LENGTHS), HEADS * GROUP, size, device=device).to(dtype)
-    cache = torch.randn(world.table.blocks.numel(), HEADS, PAGE, 2 * size, device=device).to(dtype)
+    query = draw(device, sum(LENGTHS), HEADS * GROUP, size)
+    cache = draw(device, world.table.blocks.numel(), HEADS, PAGE, 2 * size)
     layer, out = Layer(size**-0.5), torch.empty_like(query)
     lse = torch.empty(HEADS * GROUP, len(query), device=device)
     for request, (state, n) in enumerate(zip(world.row, world.context, strict=True)):
@@ -111,6 +115,22 @@ def test_rows_carry_on_from_attention_over_their_context(device, programs, promp
     tiles = plan_tiles(work, HEADS, GROUP, Tuning(32, 32, 32, 4, 2, programs))
     attend(out, query, cache, world.table, work, tiles, layer, Context(lse, batch.computed))
     expected = reference(world, query, cache, layer, 999)
-    torch.testing.assert_close(
-        out.float(), expected, atol=1e-4 if device == "cpu" else 0.03, rtol=0
-    )
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize(("pairs", "pages", "stride"), [(1, 2, 3), (10**6, 1, 1), (10**6, 5, 5)])
+def test_tuned_tiles_read_blocks_of_several_pages(device, pairs, pages, stride):
+    world, size = World(device, pages, max_len=320), 64
+    fill_rows(world)
+    firsts = torch.randperm(world.table.blocks.numel() // pages, dtype=torch.int32, device=device)
+    table = PageTable(firsts.view(len(world.table.blocks), -1), pages * PAGE, stride * PAGE)
+    each_page = table.blocks[:, :, None] * stride + torch.arange(pages, device=device)
+    world.table = PageTable(each_page.flatten(1), PAGE, PAGE)
+    query = draw(device, sum(LENGTHS), HEADS * GROUP, size)
+    cache = draw(device, len(firsts) * stride, HEADS, PAGE, 2 * size)
+    layer, out, batch = Layer(size**-0.5), torch.empty_like(query), world.batch
+    work = Pass(world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query))
+    tiles = plan_tiles(work, HEADS, GROUP, tuning_for(pairs, 12, 2 * size, 32, short=True))
+    attend(out, query, cache, table, work, tiles, layer)
+    expected = reference(world, query, cache, layer, 999)
+    assert_close(out, expected)

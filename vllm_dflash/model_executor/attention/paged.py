@@ -72,6 +72,7 @@ class RowMetadata:
     work: Pass
     table: PageTable
     rows_each: int | None  # a request's usual number of rows; None to tile for long contexts
+    short: bool = False  # our kernel has few keys to read
     causal: bool = False
     # FlashAttention's metadata for the requests' contexts alone, and their lengths by state row.
     context: tuple[Any, Tensor] | None = None
@@ -102,7 +103,8 @@ def _attend(
     if shape not in metadata.tiles:
         each = metadata.rows_each and metadata.rows_each * shape[1]
         units = current_platform.num_compute_units(query.device.index)
-        tuning = tuning_for(work.tokens * q_heads, each, size * output.element_size(), units)
+        head_bytes = size * output.element_size()
+        tuning = tuning_for(work.tokens * q_heads, each, head_bytes, units, metadata.short)
         metadata.tiles[shape] = plan_tiles(work, *shape[:2], tuning)
     descales: tuple[Tensor | None, ...] = (None, None, None)
     if impl.kv_cache_dtype.startswith("fp8"):

@@ -107,9 +107,9 @@ class TargetAttention:
                     lengths = rows.seq_lens - rows.query_start.diff()
                     contexts = self._for_backend(shape, lengths, causal=False)
                 context = contexts[names[0]], batch.computed
-                metadata = RowMetadata(work, table, USUAL_ROWS, context=context)
+                metadata = RowMetadata(work, table, USUAL_ROWS, short=True, context=context)
             else:
-                metadata = RowMetadata(work, table, None if long else USUAL_ROWS)
+                metadata = RowMetadata(work, table, None if long else USUAL_ROWS, short=not long)
             by_layer |= dict.fromkeys(names, metadata)
         return by_layer
 

@@ -1,16 +1,17 @@
 """Paged attention for `Rows`: prompts, trees and two-way blocks in one launch.
 
 Each program takes a tile. Where a tile's keys are split, the last part to finish merges them.
+From Hopper on, a launch starts early: it reads its rows while the kernel before it still runs.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.platforms import current_platform
 from vllm.triton_utils import tl, triton
 
 from vllm_dflash.spec_decode.buffers import PageTable
-from vllm_dflash.spec_decode.kernels.paging import slot_of
 from vllm_dflash.spec_decode.kernels.tiles import MAX_SPLITS, Pass, Tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -63,16 +64,16 @@ def _merge(
 @triton.jit(do_not_specialize=["lse_stride"])
 def _attend(
     out: tl.tensor, out_stride: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
-    query_head_stride: tl.tensor, cache: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor,
-    token_stride: tl.tensor, table: tl.tensor, table_stride: tl.tensor, entries: tl.tensor,
-    arrivals: tl.tensor, partials: tl.tensor, positions: tl.tensor, places: tl.tensor,
-    bases: tl.tensor, masks: tl.tensor, shared_window: tl.tensor, scale: tl.tensor,
-    sinks: tl.tensor, q_descale: tl.tensor, k_descale: tl.tensor, v_descale: tl.tensor,
-    context_lse: tl.tensor, lse_stride: tl.tensor, context_lens: tl.tensor, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, PAGE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT_KEYS: tl.constexpr,
+    query_head_stride: tl.tensor, cache: tl.tensor, head_stride: tl.tensor, table: tl.tensor,
+    table_stride: tl.tensor, entries: tl.tensor, arrivals: tl.tensor, partials: tl.tensor,
+    positions: tl.tensor, places: tl.tensor, bases: tl.tensor, masks: tl.tensor,
+    shared_window: tl.tensor, scale: tl.tensor, sinks: tl.tensor, q_descale: tl.tensor,
+    k_descale: tl.tensor, v_descale: tl.tensor, context_lse: tl.tensor, lse_stride: tl.tensor,
+    context_lens: tl.tensor, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, CAUSAL: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLIT_KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first, last = tl.load(entries + entry * 4), tl.load(entries + entry * 4 + 1)
@@ -82,11 +83,8 @@ def _attend(
     lane, dim = tl.arange(0, BLOCK_M), tl.arange(0, PADDED)
     live, wide = first + lane < last, dim[None, :] < SIZE
     row, q_head = (first + lane) // GROUP, head * GROUP + (first + lane) % GROUP
-    q_at = row[:, None].to(tl.int64) * query_stride + q_head[:, None] * query_head_stride
-    q = tl.load(query + q_at + dim[None, :], live[:, None] & wide, 0.0).to(out.dtype.element_ty)
     place, base = tl.load(places + row, live, -1), tl.load(bases + row, live, 0)
-    mask = tl.load(masks + row, live, 0)
-    near, far = mask.to(tl.int32)[:, None], (mask >> 32).to(tl.int32)[:, None]
+    mask = tl.load(masks + row, live, 0)[:, None]
     if CAUSAL:
         base = tl.minimum(base, place + 1)
     window = WINDOW if WINDOW > 0 else FAR
@@ -99,17 +97,25 @@ def _attend(
     low = tl.minimum(tl.min(tl.where(newest > 0, oldest, FAR)), high)
     if context_lse is not None:
         low = tl.load(context_lens + state)
+        oldest = tl.maximum(oldest, low)
     split = parts // 256
     splits = tl.minimum(parts % 256, tl.maximum((high - low) // SPLIT_KEYS, 1))
     if split >= splits:
         return
-    begin = low // BLOCK_N * BLOCK_N
-    span = tl.cdiv(tl.cdiv(high - begin, splits), BLOCK_N) * BLOCK_N
-    begin += split * span
+    begin, end = low // BLOCK_N, tl.cdiv(high, BLOCK_N)
+    if splits > 1:
+        span = tl.cdiv(end - begin, splits)
+        begin += split * span
+        end = tl.minimum(begin + span, end)
     # Between these every row sees every key, so most blocks need no mask.
-    clear_from = tl.maximum(tl.max(tl.where(newest > 0, oldest, 0)), low)
+    clear_from = tl.max(tl.where(newest > 0, oldest, 0))
     clear_to = tl.min(tl.where(newest > 0, base, FAR))
 
+    if EARLY:  # up to here, read only what was written before `plan_tiles` returned
+        tl.extra.cuda.gdc_wait()
+    q_at = row[:, None].to(tl.int64) * query_stride + q_head[:, None] * query_head_stride
+    q = tl.load(query + q_at + dim[None, :], live[:, None] & wide, 0.0).to(out.dtype.element_ty)
+    scale *= 2 / SOFTCAP if SOFTCAP > 0 else LOG2_E
     if q_descale is not None:
         scale *= tl.load(q_descale)
     if k_descale is not None:
@@ -125,21 +131,23 @@ def _attend(
         top = tl.load(context_lse + q_head * lse_stride + row, begun, -1e30) * LOG2_E
         total = begun.to(tl.float32)
         mixed = tl.load(out + at_out, begun[:, None] & wide, 0.0).to(tl.float32)
-    for at in range(begin, tl.minimum(begin + span, high), BLOCK_N):
+    for at in range(begin * BLOCK_N, end * BLOCK_N, BLOCK_N):
         key = at + tl.arange(0, BLOCK_N)
-        held = (key >= low) & (key < high)
-        slot = slot_of(blocks, key, held, BLOCK_SIZE, BLOCK_STRIDE)
-        kv = cache + (slot // PAGE * page_stride + slot % PAGE * token_stride)[:, None]
+        # With signed places or run-time strides, addresses would be half of the loop's work.
+        held = (key - low).to(tl.uint32) < (high - low).to(tl.uint32)
+        block = tl.load(blocks + key.to(tl.uint32) // BLOCK_SIZE, held, 0).to(tl.int64)
+        within = key.to(tl.uint32) % BLOCK_SIZE
+        kv = cache + (within // PAGE).to(tl.int64) * PAGE_STRIDE + within % PAGE * TOKEN_STRIDE
+        kv = (kv + block * (BLOCK_STRIDE // PAGE * PAGE_STRIDE))[:, None]
         k = tl.load(kv + dim[None, :], held[:, None] & wide, 0.0).to(q.dtype)
         v = tl.load(kv + SIZE + dim[None, :], held[:, None] & wide, 0.0).to(q.dtype)
         score = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if SOFTCAP > 0:
-            score = SOFTCAP * (2 * tl.sigmoid(2 * score / SOFTCAP) - 1)
-        score *= LOG2_E
+            score = SOFTCAP * LOG2_E * (2 * tl.sigmoid(score) - 1)
         if (at < clear_from) | (at + BLOCK_N > clear_to):
             ahead = key[None, :] - base[:, None]
-            kin = (ahead < 64) & ((tl.where(ahead < 32, near, far) >> (ahead & 31)) & 1 != 0)
-            seen = ((ahead < 0) | kin) & (key[None, :] >= oldest[:, None]) & held[None, :]
+            seen = (ahead < 0) | ((mask >> (ahead & 63)).to(tl.int32) & 1 != 0)
+            seen &= (key[None, :] >= oldest[:, None]) & (key[None, :] < newest[:, None])
             score = tl.where(seen, score, float("-inf"))
         higher = tl.maximum(top, tl.max(score, axis=1))
         weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(top - higher)
@@ -187,13 +195,15 @@ def attend(
     partials = out.new_empty(
         tiles.splittable * heads, tuning.block_m, padded + 2, dtype=torch.float32
     )
+    early = out.is_cuda and current_platform.is_arch_support_pdl()
     _attend[(len(tiles.entries) * heads,)](
-        out, out.stride(0), query, *query.stride()[:2], cache, *cache.stride()[:3],
+        out, out.stride(0), query, *query.stride()[:2], cache, cache.stride(1),
         table.blocks, table.blocks.stride(0), tiles.entries, tiles.arrivals, partials,
         rows.positions, rows.place, rows.base, rows.mask, work.window,
         layer.scale, layer.sinks, *layer.descales,
         lse, 0 if lse is None else lse.stride(0), lengths,
         layer.window, layer.softcap, layer.causal,
-        heads, query.shape[1] // heads, size, padded, page, table.block_size, table.block_stride,
-        *tuning[:3], num_warps=tuning.warps, num_stages=tuning.stages,
+        heads, query.shape[1] // heads, size, padded, page, cache.stride(0), cache.stride(2),
+        table.block_size, table.block_stride, *tuning[:3], early,
+        num_warps=tuning.warps, num_stages=tuning.stages, launch_pdl=early,
     )  # fmt: skip

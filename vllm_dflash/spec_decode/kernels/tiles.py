@@ -72,4 +72,6 @@ def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning) -> Tiles:
         entries, work.query_start, work.state_rows, work.count, work.requests, size, splittable,
         group, tuning.block_m, triton.next_power_of_2(len(work.state_rows)), 16,
     )  # fmt: skip
-    return Tiles(entries, entries.new_zeros(splittable * heads), splittable, tuning)
+    # After the plan, so that attention that starts early finds the entries complete.
+    arrivals = entries.new_zeros(splittable * heads)
+    return Tiles(entries, arrivals, splittable, tuning)

@@ -14,18 +14,22 @@ class Tuning(NamedTuple):
     programs: int  # that fill the card
 
 
-def tuning_for(pairs: int, pairs_each: int | None, head_bytes: int, units: int) -> Tuning:
+def tuning_for(
+    pairs: int, pairs_each: int | None, head_bytes: int, units: int, short: bool = False
+) -> Tuning:
     """For a pass with `pairs` (token, query head) pairs on a card with `units` multiprocessors.
 
-    `pairs_each` is a request's usual number for one K/V head, or None for long contexts.
+    `pairs_each` is a request's usual number for one K/V head, or None for long contexts. `short`
+    says that few keys are to be read, which a drafter's graphs cannot know.
     """
     keys = min(max(16384 // head_bytes, 32), 128)
     if pairs_each is None:  # reading the keys is what costs, so read them for many rows at once
         return Tuning(64, keys, 256, 4, 2, 2 * units)
     block_m = min(max(triton.next_power_of_2(pairs_each), 16), 32)
+    # A lone warp waits for no other. Keys are found through a table, so it takes five stages
+    # for their loads to overlap the products.
+    if head_bytes <= 128 and pairs_each <= 32 and pairs > (8 if short else 64) * units:
+        return Tuning(16, 32, 160, 1, 5, (3 if short else 6) * units)
     if pairs <= 64 * units:  # one wave of programs, so the time is that of the longest
         return Tuning(block_m, keys, keys, 4, 2, 3 * units)
-    # Small programs, so that many are resident and hide each other's waits for memory.
-    if head_bytes <= 128 and pairs_each <= 32:
-        return Tuning(16, 32, 256, 1, 3, 6 * units)
     return Tuning(block_m, min(keys, 64), 256, 4, 3, 6 * units)
