@@ -23,7 +23,7 @@ bench() {
 # Up to six engines at once, on the rig's prompts. Later flags override these.
 rig() {
     bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 \
-        --kv-cache-gb 9.5 --side-by-side 6 --drop-slower 10 "${@:3}"
+        --kv-cache-gb 10.5 --side-by-side 6 --drop-slower 10 "${@:3}"
 }
 
 case $suite in
@@ -37,11 +37,11 @@ build)
 dspark)
     rig wide/target wide/dspark --clients 1 8 32 128 256 \
         --temperature 0 1 --top-p 0.95 --sampled-clients 1 32 --only plain=128,256 \
-        --kv-cache-gb 10.5 --contenders plain stock-{3,7}-fullgraph-topk ours-chains ours
+        --contenders plain stock-{3,7}-fullgraph-topk ours-chains ours
     ;;
-dflash)
-    rig wide/target wide/dflash --clients 1 8 32 128 256 --only plain=128,256 \
-        --contenders plain stock-{3,7}-fullgraph stock-adaptive ours-chains ours
+dflash) # plain decoding is in the dspark suite
+    rig wide/target wide/dflash --clients 1 8 32 128 256 \
+        --contenders stock-{3,7}-fullgraph stock-adaptive ours-chains ours
     ;;
 eagle3)
     rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only stock-7-fullgraph=1,32 \
@@ -64,10 +64,10 @@ random) # without copying, which would hide the drafter's cost
     ;;
 swing)
     rig wide/target wide/dspark --clients 1:256 \
-        --contenders plain stock-{3,7,7-table}-fullgraph-topk stock-adaptive-topk ours
+        --contenders plain stock-{3,7-table16}-fullgraph-topk stock-adaptive-topk ours
     ;;
 long)
-    rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 \
+    rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --kv-cache-gb 9 \
         --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours
     ;;
 experts)

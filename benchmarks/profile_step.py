@@ -26,7 +26,7 @@ GROUPS = {
     "our attention": ("_attend", "_plan"),
     "draft picks": ("_shortlist", "_expand", "_match", "_arrange", "_refresh", "_draft_rows"),
     "layout": ("_share_budget", "_offsets", "_lay_out", "_map_slots", "_gather_tables"),
-    "sampling": ("gumbel", "_topk", "_topp", "_temperature", "_min_p"),
+    "sampling": ("gumbel", "_topk", "_topp", "_temperature", "_min_p", "_redraw"),
     "accept and commit": ("_accept", "_move", "_count", "_context_rows"),
 }
 

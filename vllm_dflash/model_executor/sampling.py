@@ -1,6 +1,7 @@
 """Sampling the target at every verified row, exactly as plain decoding would sample it."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.kernels.accept import match_chains
+from vllm_dflash.spec_decode.kernels.nucleus import redraw_outside_nucleus
 
 USUAL_LOGPROBS = 20  # vLLM's default for `max_logprobs`
 
@@ -32,22 +34,19 @@ def sample(
     logits: Tensor, request: Tensor, positions: Tensor, batch: Batch, filtered: bool, fp64: bool
 ) -> Tensor:
     """For the captured step. `request` is each row's batch position."""
-    if filtered:
-        logits = logits.float().contiguous()
-        apply_temperature(logits, request, batch.temperature)
-        apply_min_p(logits, request, batch.min_p)
-        top_k, top_p = (values.index_select(0, request) for values in (batch.top_k, batch.top_p))
-        logits = apply_top_k_top_p(logits, top_k, top_p)
-    return gumbel_sample(
-        logits,
-        request,
-        batch.temperature,
-        batch.seed,
-        positions,
-        apply_temperature=not filtered,
-        is_drafting=False,
-        use_fp64=fp64,
-    )
+    noise = request, batch.temperature, batch.seed, positions
+    draw = partial(gumbel_sample, is_drafting=False, use_fp64=fp64)
+    if not filtered:
+        return draw(logits, *noise, apply_temperature=True)
+    logits = logits.float().contiguous()
+    apply_temperature(logits, request, batch.temperature)
+    apply_min_p(logits, request, batch.min_p)
+    top_k, top_p = (values.index_select(0, request) for values in (batch.top_k, batch.top_p))
+    cut = top_k < logits.shape[1]  # vLLM's top-p is quick only on what top-k has left
+    logits = apply_top_k_top_p(logits, top_k, top_p.where(cut, 1.0), has_topp_only_rows=False)
+    tokens = draw(logits, *noise, apply_temperature=False)
+    redraw_outside_nucleus(tokens, logits, top_p.where(~cut, 1.0), request, positions, batch, fp64)
+    return tokens
 
 
 def logprobs(

@@ -1,0 +1,57 @@
+"""The captured step's sampler against filters in plain torch, with vLLM's noise."""
+
+import pytest
+import torch
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+from tests.kernels.world import World
+from vllm_dflash.model_executor.sampling import sample
+
+pytestmark = pytest.mark.gpu
+
+
+def narrowed(logits, temperature, min_p, top_k, top_p):
+    logits, order = (logits.double() / (temperature or 1)).sort(descending=True, stable=True)
+    chances = logits.softmax(0)
+    chances[top_k:] = 0
+    chances[chances < min_p * chances[0]] = 0
+    kept = (chances > 0) & (chances.cumsum(0) - chances < top_p * chances.sum())
+    return logits.masked_fill(~kept, -torch.inf)[order.argsort()].float()
+
+
+@pytest.mark.parametrize(
+    ("seed", "vocab", "fp64"), [(0, 11, False), (1, 9001, False), (2, 700, True)]
+)
+def test_filtered_rows_draw_what_the_narrowed_distribution_gives(device, seed, vocab, fp64):
+    world, rows = World(device, seed, vocab), 30
+    settings = dict(
+        temperature=[1.0, 0.6, 1.5, 0.0, 1.0],
+        min_p=[0, 0, 0.02, 0, 0],
+        top_k=[vocab, vocab, vocab, vocab, 5],
+        top_p=[0.83, 1e-4, 0.53, 1, 0.61],
+    )
+    world.upload(seed=[world.rng.getrandbits(62) for _ in range(5)], **settings)
+    request = torch.arange(rows, dtype=torch.int32, device=device) % 5
+    positions = torch.arange(rows, device=device)
+    logits = torch.randn(rows, vocab, device=device)
+    logits[request < 3] = logits[request < 3].round()  # ties at the nucleus's edge, as in bfloat16
+    logits[:, 3] = -torch.inf
+    each = [*zip(*settings.values(), strict=True)]
+    exact = torch.stack([narrowed(row, *each[i % 5]) for i, row in enumerate(logits)])
+    noise = request, world.batch.temperature, world.batch.seed, positions
+    expected = gumbel_sample(exact, *noise, False, False, use_fp64=fp64)
+
+    assert sample(logits.clone(), request, positions, world.batch, True, fp64).equal(expected)
+    unfiltered = sample(logits, request, positions, world.batch, False, fp64)
+    assert (unfiltered != expected).sum() > 5
+
+
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_end_in_a_token(device, junk):
+    world, vocab = World(device, 0, 11), 11
+    world.upload(temperature=[1.0] * 5, top_k=[vocab] * 5, top_p=[0.1] * 5)
+    request = torch.zeros(2, dtype=torch.int32, device=device)
+    logits = torch.randn(2, vocab, device=device)
+    logits[0, 4] = logits[1] = junk
+    tokens = sample(logits, request, request.long(), world.batch, True, False)
+    assert all(0 <= token < vocab for token in tokens.tolist())
