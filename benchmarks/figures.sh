@@ -20,7 +20,8 @@ bench() {
     python3 -m vllm_dflash.bench "$@" --out "figures/$suite" "${flags[@]}"
 }
 
-# Up to six engines at once, on the rig's prompts. Later flags override these.
+# Up to six engines at once, on the rig's prompts. Later flags override these. A suite's --only
+# leaves out the cells where a stock contender is known to lose.
 rig() {
     bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 \
         --kv-cache-gb 10.5 --side-by-side 6 --drop-slower 10 "${@:3}"
@@ -37,10 +38,12 @@ build)
 dspark)
     rig wide/target wide/dspark --clients 1 8 32 128 256 \
         --temperature 0 1 --top-p 0.95 --sampled-clients 1 32 --only plain=128,256 \
+        --only stock-7-fullgraph-topk=1,8,32 --only stock-3-fullgraph-topk=8,32,128,256 \
         --contenders plain stock-{3,7}-fullgraph-topk ours-chains ours
     ;;
 dflash) # plain decoding is in the dspark suite
     rig wide/target wide/dflash --clients 1 8 32 128 256 \
+        --only stock-7-fullgraph=1,8,32 --only stock-3-fullgraph=8,32,128,256 \
         --contenders stock-{3,7}-fullgraph stock-adaptive ours-chains ours
     ;;
 eagle3)
@@ -67,11 +70,11 @@ swing)
         --contenders plain stock-{3,7-table16}-fullgraph-topk stock-adaptive-topk ours
     ;;
 long)
-    rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --kv-cache-gb 9 \
-        --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours
+    rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --passes 2 \
+        --kv-cache-gb 9 --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours
     ;;
 experts)
-    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 \
+    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 --passes 2 \
         --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours-ema ours
     ;;
 edit)
