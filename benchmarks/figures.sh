@@ -63,10 +63,11 @@ parts) # to be read beside the dspark suite
     rig wide/target wide/dspark --clients 1 8 32 --kv-cache-gb 2 --contenders ours-trees ours-copy
     ;;
 random) # without copying, which would hide the drafter's cost
-    rig wide/target wide/dspark-random --clients 1 32 256 --contenders plain ours-trees ours
+    rig wide/target wide/dspark-random --clients 1 32 256 --min-requests 3 \
+        --contenders plain ours-trees ours
     ;;
 swing)
-    rig wide/target wide/dspark --clients 1:256 \
+    rig wide/target wide/dspark --clients 1:256 --passes 2 \
         --contenders plain stock-{3,7-table16}-fullgraph-topk stock-adaptive-topk ours
     ;;
 long)
