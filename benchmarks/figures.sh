@@ -48,7 +48,7 @@ dflash) # plain decoding is in the dspark suite
     ;;
 eagle3)
     rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only stock-7-fullgraph=1,32 \
-        --contenders stock-{3,7}-fullgraph ours-ema ours-chains ours
+        --contenders stock-{3,7}-fullgraph ours-ema ours
     ;;
 acceptance) # tokens a step need more text than speed does, so one long pass
     tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "wide/dspark",
