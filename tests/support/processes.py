@@ -67,6 +67,7 @@ def preload():
         importlib.import_module(module)
     bounds.install()
     gc.freeze()  # or each child's collections would walk, and so copy, all that was imported
+    gc.unfreeze = lambda: None  # vLLM thaws everything after capturing graphs
     gc.enable()
 
 

@@ -47,7 +47,29 @@ def converting(grid: Callable, arguments: dict) -> tuple[int, ...]:
     return size
 
 
+def remember_types() -> None:
+    """Every operation builds and checks its result's type and shape anew: a third of its time."""
+    new_block, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    fields: dict[Any, dict[str, Any]] = {}
+
+    def block(self: Any, element: tl.dtype, shape: Any) -> None:
+        key = element.name, *getattr(shape, "values", shape)
+        if key not in fields:
+            new_block(self, element, shape)
+            fields[key] = vars(self).copy()
+        vars(self).update(fields[key])
+
+    def tensor(self: Any, handle: Any, type: tl.dtype) -> None:
+        if type.name not in fields:
+            new_tensor(self, None, type)
+            fields[type.name] = vars(self).copy()
+        vars(self).update(fields[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+
+
 def install() -> None:
+    remember_types()
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     patched: set[str] = set()
 
