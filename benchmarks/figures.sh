@@ -41,10 +41,11 @@ dspark)
         --only stock-7-fullgraph-topk=1,8,32 --only stock-3-fullgraph-topk=8,32,128,256 \
         --contenders plain stock-{3,7}-fullgraph-topk ours-chains ours
     ;;
-dflash) # plain decoding is in the dspark suite
-    rig wide/target wide/dflash --clients 1 8 32 128 256 \
+dflash) # three at a time, which also fits an H100
+    rig wide/target wide/dflash --clients 1 8 32 128 256 --side-by-side 3 \
+        --temperature 0 1 --top-p 0.95 --sampled-clients 32 --only plain=128,256 \
         --only stock-7-fullgraph=1,8,32 --only stock-3-fullgraph=8,32,128,256 \
-        --contenders stock-{3,7}-fullgraph stock-adaptive ours-chains ours
+        --contenders stock-3-fullgraph stock-adaptive ours-chains stock-7-fullgraph plain ours
     ;;
 eagle3)
     rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only stock-7-fullgraph=1,32 \
