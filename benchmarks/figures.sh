@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The benchmarks behind docs/performance.md, sized so that a suite's engines share one H200.
+# The benchmarks behind docs/performance.md, sized for one H100.
 set -euo pipefail
 here=$(dirname "$0")
 
@@ -20,11 +20,11 @@ bench() {
     python3 -m vllm_dflash.bench "$@" --out "figures/$suite" "${flags[@]}"
 }
 
-# Up to six engines at once, on the rig's prompts. Later flags override these. A suite's --only
-# leaves out the cells where a stock contender is known to lose.
+# Later flags override these. A suite's --only leaves out the cells where a stock contender is known
+# to lose. Engines that do not fit together start in the order named, so close rivals are adjacent.
 rig() {
     bench "$1" "$2" --prompts prompts.jsonl --min-requests 9 \
-        --kv-cache-gb 10.5 --side-by-side 6 --drop-slower 10 "${@:3}"
+        --kv-cache-gb 10.5 --drop-slower 10 "${@:3}"
 }
 
 case $suite in
@@ -39,45 +39,48 @@ dspark)
     rig wide/target wide/dspark --clients 1 8 32 128 256 \
         --temperature 0 1 --top-p 0.95 --sampled-clients 1 32 --only plain=128,256 \
         --only stock-7-fullgraph-topk=1,8,32 --only stock-3-fullgraph-topk=8,32,128,256 \
-        --contenders plain stock-{3,7}-fullgraph-topk ours-chains ours
+        --contenders stock-3-fullgraph-topk stock-adaptive-topk ours \
+        plain stock-7-fullgraph-topk ours-chains
     ;;
-dflash) # three at a time, which also fits an H100
-    rig wide/target wide/dflash --clients 1 8 32 128 256 --side-by-side 3 \
+dflash)
+    rig wide/target wide/dflash --clients 1 8 32 128 256 \
         --temperature 0 1 --top-p 0.95 --sampled-clients 32 --only plain=128,256 \
         --only stock-7-fullgraph=1,8,32 --only stock-3-fullgraph=8,32,128,256 \
         --contenders stock-3-fullgraph stock-adaptive ours-chains stock-7-fullgraph plain ours
     ;;
 eagle3)
     rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only stock-7-fullgraph=1,32 \
-        --contenders stock-{3,7}-fullgraph ours-ema ours
+        --contenders stock-3-fullgraph ours-ema ours stock-7-fullgraph
     ;;
-acceptance) # tokens a step need more text than speed does, so one long pass
-    tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "wide/dspark",
+acceptance) # tokens a step need much text and no padding, so one long pass of the small models
+    tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "drafters/dspark",
         "speculator_options": {"policy": "fixed", "tree": 31}}}'
-    bench wide/target wide/dspark wide/dflash --prompts prompts.jsonl --clients 1 32 --passes 1 \
-        --min-requests 36 --requests-per-client 8 --kv-cache-gb 2 --side-by-side 5 \
+    bench smol drafters/dspark drafters/dflash --prompts prompts.jsonl --clients 1 32 --passes 1 \
+        --min-requests 36 --requests-per-client 8 --kv-cache-gb 0.5 \
         --contenders stock-7 ours-fixed --add "tree31=$tree31" \
         --engine-args '{"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}' \
         --only=tree31=1 --only={stock-7,ours-fixed}@{dspark,dflash}=32
     ;;
-parts) # to be read beside the dspark suite
-    rig wide/target wide/dspark --clients 1 8 32 --kv-cache-gb 2 --contenders ours-trees ours-copy
+parts)
+    rig wide/target wide/dspark --clients 1 8 32 --kv-cache-gb 2 \
+        --contenders stock-7-fullgraph-topk ours-trees ours-copy stock-3-fullgraph-topk
     ;;
-random) # without copying, which would hide the drafter's cost
-    rig wide/target wide/dspark-random --clients 1 32 256 --min-requests 3 \
+random) # also without copying, which hides the drafter's cost
+    rig wide/target wide/dspark-random --clients 1 32 256 --min-requests 3 --passes 2 \
         --contenders plain ours-trees ours
     ;;
 swing)
     rig wide/target wide/dspark --clients 1:256 --passes 2 \
-        --contenders plain stock-{3,7-table16}-fullgraph-topk stock-adaptive-topk ours
+        --contenders stock-3-fullgraph-topk stock-adaptive-topk ours \
+        plain stock-{7,7-table16}-fullgraph-topk
     ;;
 long)
     rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --passes 2 \
-        --kv-cache-gb 9 --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours
+        --kv-cache-gb 9 --contenders plain stock-3-fullgraph-topk ours stock-adaptive-topk
     ;;
-experts)
-    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 --passes 2 \
-        --contenders plain stock-{3,7}-fullgraph-topk stock-adaptive-topk ours-ema ours
+experts) # three passes, as vLLM may compile a kernel for the experts during the first
+    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 \
+        --contenders stock-{3,7}-fullgraph-topk stock-adaptive-topk ours plain ours-ema
     ;;
 edit)
     bench wide/target --prompts edit.jsonl --clients 1 8 --max-tokens 384 --min-requests 6 \
