@@ -49,8 +49,8 @@ dflash)
         --contenders stock-3-fullgraph stock-adaptive ours-chains stock-7-fullgraph plain ours
     ;;
 eagle3)
-    rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only stock-7-fullgraph=1,32 \
-        --contenders stock-3-fullgraph ours-ema ours stock-7-fullgraph
+    rig wide/target wide/eagle3 --clients 1 32 256 --kv-cache-gb 9 --only plain=256 \
+        --contenders stock-{3,7}-fullgraph ours stock-adaptive plain ours-ema
     ;;
 acceptance) # tokens a step need much text and no padding, so one long pass of the small models
     tree31='{"speculative_config": {"method": "dflash_adaptive", "model": "drafters/dspark",
@@ -78,7 +78,7 @@ long)
     rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --passes 2 \
         --kv-cache-gb 9 --contenders plain stock-3-fullgraph-topk ours stock-adaptive-topk
     ;;
-experts) # three passes, as vLLM may compile a kernel for the experts during the first
+experts)
     rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 \
         --contenders stock-{3,7}-fullgraph-topk stock-adaptive-topk ours plain ours-ema
     ;;

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from vllm_dflash import emulator
+from vllm_dflash.model_executor.experts import compile_experts
 from vllm_dflash.model_executor.runner import Runner
 from vllm_dflash.model_executor.tally import Tally
 
@@ -17,6 +18,10 @@ class Worker(Base):
 
     def _make_model_runner(self) -> Runner:
         return Runner(self.vllm_config, self.device)
+
+    def _compile_or_warm_up_model(self) -> Any:
+        compile_experts(self.model_runner)
+        return super()._compile_or_warm_up_model()
 
     def speculation_summary(self) -> dict[str, Any]:
         """What has run since the last call. For `collective_rpc`."""

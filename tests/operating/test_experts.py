@@ -1,0 +1,42 @@
+"""A mixture of experts has no kernel left to compile once it serves."""
+
+import random
+
+import pytest
+
+from tests.support import EMULATED, assert_matches_transformers, forked, generate, prompts, start
+from vllm_dflash.model_executor.experts import variant_sizes
+
+TUNED_AT = (256, 512, 1024, 1536, 2048, 3072, 4096)  # the batch sizes in vLLM's tuning files
+
+
+def variant(tokens, experts, per_token):
+    tile = min(TUNED_AT, key=lambda size: abs(size - tokens))
+    routed = tokens * per_token
+    return tile, routed % 16 == 0, (routed + experts * 63) % 16 == 0
+
+
+@pytest.mark.parametrize("routing", [(8, 2), (16, 1), (32, 4), (60, 4), (128, 8), (512, 10)])
+def test_warm_up_sizes_meet_every_variant(routing):
+    rng = random.Random(0)
+    for _ in range(8):
+        captured, most = 8 * rng.randrange(32, 257), rng.choice([2048, 4096, 5000, 8192, 16384])
+        sizes, served = variant_sizes(captured, most, *routing), range(captured + 1, most + 1)
+        assert all(size in served for size in sizes) and len(sizes) < 45
+        assert {variant(n, *routing) for n in sizes} == {variant(n, *routing) for n in served}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(EMULATED, reason="the emulator compiles nothing")
+@forked
+def test_steps_beyond_the_graphs_compile_nothing():
+    graphs = {"mode": 0, "prefill_cudagraph_capture_token_sizes": [16, 32]}
+    sizes = dict(max_num_batched_tokens=256, compilation_config=graphs)
+    llm = start("lfm2_moe", "dflash", **sizes)
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_moe_kernel
+
+    compiled = fused_moe_kernel.device_caches[0][0]
+    before = set(compiled)
+    outputs = [generate(llm, prompts(n), max_tokens=2)[0] for n in range(33, 240, 7)]
+    assert before and set(compiled) == before
+    assert_matches_transformers(outputs, "lfm2_moe")
