@@ -78,8 +78,8 @@ long)
     rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --passes 2 \
         --kv-cache-gb 9 --contenders plain stock-3-fullgraph-topk ours stock-adaptive-topk
     ;;
-experts)
-    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 \
+experts) # drops no one, as stock's first pass may wait for a kernel to compile
+    rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 --drop-slower 100 \
         --contenders stock-{3,7}-fullgraph-topk stock-adaptive-topk ours plain ours-ema
     ;;
 edit)
