@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.logger import init_logger
@@ -35,6 +36,7 @@ def capture_obstacle(runner: "Runner") -> str | None:
     mode = runner.compilation_config.cudagraph_mode
     reasons = {
         "vLLM's own speculator": runner.settings.delegated,
+        "batch invariance": envs.VLLM_BATCH_INVARIANT,  # our attention rounds in its own way
         "LoRA": runner.lora_config is not None,
         "data or context parallelism": runner.dp_size > 1 or runner.use_dcp or runner.pcp_manager,
         "expert load balancing or micro-batches": parallel.enable_eplb or parallel.use_ubatching,
