@@ -7,7 +7,7 @@ usage() {
     cat >&2 <<END
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
-suites: dspark dflash eagle3 acceptance parts random swing long experts edit lfm2
+suites: dspark dflash eagle3 acceptance parts random swing long experts edit lfm2 invariance
 END
     exit 2
 }
@@ -76,7 +76,8 @@ swing)
     ;;
 long)
     rig wide/target wide/dspark --prompts long.jsonl --clients 1 8 --min-requests 4 --passes 2 \
-        --kv-cache-gb 9 --contenders plain stock-3-fullgraph-topk ours stock-adaptive-topk
+        --kv-cache-gb 9 --contenders plain stock-3-fullgraph-topk ours \
+        stock-adaptive-topk stock-7-fullgraph-topk
     ;;
 experts) # drops no one, as stock's first pass may wait for a kernel to compile
     rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 --drop-slower 100 \
@@ -89,6 +90,10 @@ edit)
 lfm2)
     bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
         --contenders plain ours-fixed --engine-args '{"load_format": "dummy", "max_model_len": 2048}'
+    ;;
+invariance) # read "Same as plain"; rounding needs no padding
+    VLLM_BATCH_INVARIANT=1 bench smol drafters/dspark --prompts prompts.jsonl --clients 1 32 \
+        --passes 1 --min-requests 9 --kv-cache-gb 0.5 --contenders plain stock-7 ours
     ;;
 *)
     usage
