@@ -91,9 +91,10 @@ lfm2)
     bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
         --contenders plain ours-fixed --engine-args '{"load_format": "dummy", "max_model_len": 2048}'
     ;;
-invariance) # read "Same as plain"; rounding needs no padding
-    VLLM_BATCH_INVARIANT=1 bench smol drafters/dspark --prompts prompts.jsonl --clients 1 32 \
-        --passes 1 --min-requests 9 --kv-cache-gb 0.5 --contenders plain stock-7 ours
+invariance) # read "Same as plain". Breakable graphs, vLLM's pick for tuned shapes, start sooner
+    export VLLM_BATCH_INVARIANT=1 VLLM_USE_BREAKABLE_CUDAGRAPH=1
+    bench smol drafters/dspark --prompts prompts.jsonl --clients 1 32 --passes 1 \
+        --min-requests 9 --kv-cache-gb 0.5 --contenders plain stock-7 ours
     ;;
 *)
     usage
