@@ -7,7 +7,7 @@ usage() {
     cat >&2 <<END
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
-suites: dspark dflash eagle3 acceptance parts random swing long experts edit lfm2 invariance
+suites: dspark dflash eagle3 acceptance parts random swing long experts edit general lfm2 invariance
 END
     exit 2
 }
@@ -86,6 +86,10 @@ experts) # drops no one, as stock's first pass may wait for a kernel to compile
 edit)
     bench wide/target --prompts edit.jsonl --clients 1 8 --max-tokens 384 --min-requests 6 \
         --requests-per-client 2 --kv-cache-gb 2 --contenders {ngram,suffix}-fullgraph ours
+    ;;
+general) # enabling LoRA puts every step on the general step, even with no adapter
+    rig wide/target wide/dspark --clients 1 32 --kv-cache-gb 2 --engine-args '{"enable_lora": true}' \
+        --contenders plain stock-{3,7}-fullgraph-topk ours
     ;;
 lfm2)
     bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
