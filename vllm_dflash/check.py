@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from vllm_dflash.config.choice import Chooser
+    from vllm_dflash.model_executor.config.choice import Chooser
 
     try:
         target, named, config = _read_target(args)

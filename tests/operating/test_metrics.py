@@ -159,7 +159,7 @@ def test_useless_drafter_is_warned_of_once_even_with_statistics_off():
 
 @forked
 def test_other_methods_get_no_metric_of_ours():
-    from vllm_dflash import patches
+    from vllm_dflash.model_executor import patches
 
     patches._add_step_logger()  # as in a process that has run our method before
     llm = start("qwen3", method=None, enforce_eager=True, **SMALL)

@@ -39,7 +39,7 @@ class EmulatedPlatform(Platform):
 
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
-        if compilation.cudagraph_mode is None:
+        if not isinstance(compilation.cudagraph_mode, CUDAGraphMode):  # left unset
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
     @classmethod

@@ -13,9 +13,9 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from vllm_dflash.metrics import StepStats
 from vllm_dflash.model_executor.features import decoding_obstacle, prompt_needs_vllm
 from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
+from vllm_dflash.model_executor.metrics import StepStats
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome, Plan, Policy

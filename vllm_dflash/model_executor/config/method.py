@@ -11,11 +11,11 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
     get_speculator_config_class,
 )
 
-from vllm_dflash import patches
-from vllm_dflash.config import engine, limits
-from vllm_dflash.config.choice import Choice, Chooser
-from vllm_dflash.config.resolve import choose_depth, resolve
-from vllm_dflash.config.speculator import DRAFTER_SPECULATOR, amended, normalising
+from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.config import engine, refusals
+from vllm_dflash.model_executor.config.choice import Choice, Chooser
+from vllm_dflash.model_executor.config.resolve import choose_depth, resolve
+from vllm_dflash.model_executor.config.speculator import DRAFTER_SPECULATOR, amended, normalising
 from vllm_dflash.options import METHOD, parse_options
 from vllm_dflash.settings import ATTRIBUTE
 
@@ -43,7 +43,7 @@ class MethodConfig(SpeculatorConfig):
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:
         options = parse_options(spec.speculator_options)
-        limits.refuse_speculative(spec)
+        refusals.refuse_speculative(spec)
         target, asked = spec.target_model_config, spec.num_speculative_tokens
         cache_dir = spec.draft_load_config.download_dir if spec.draft_load_config else None
         chooser = Chooser(target.model, target.hf_config, target.revision, spec.revision, cache_dir)
@@ -58,7 +58,7 @@ class MethodConfig(SpeculatorConfig):
         setattr(spec, _STOCK, stock)
         setattr(spec, ATTRIBUTE, settings)
         spec.num_speculative_tokens = settings.reach
-        if reason := limits.reason_to_delegate(spec, choice.drafter, stock):
+        if reason := refusals.reason_to_delegate(spec, choice.drafter, stock):
             engine.delegate(spec, reason)
         patches.finish_engine_configs_with(engine.finish)
 

@@ -46,7 +46,7 @@ def _add_step_logger() -> None:
     """vLLM's entry point for stat loggers would override `--disable-log-stats` for every method."""
     from vllm.v1.metrics.loggers import StatLoggerManager
 
-    from vllm_dflash.metrics import StepLogger
+    from vllm_dflash.model_executor.metrics import StepLogger
     from vllm_dflash.settings import settings_of
 
     def patch(

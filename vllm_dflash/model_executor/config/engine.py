@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_dflash.config import limits
+from vllm_dflash.model_executor.config import refusals
 from vllm_dflash.model_executor.sizes import choose_graph_sizes
 from vllm_dflash.options import METHOD
 from vllm_dflash.settings import ATTRIBUTE, Settings, settings_of
@@ -19,11 +19,11 @@ logger = init_logger(f"vllm.{__name__}")
 def finish(config: VllmConfig) -> None:
     """Runs while the fields that the user left unset are still None."""
     # vLLM validates again each time it derives a config, such as the drafter's, from this one.
-    if settings_of(config) is None or config.scheduler_config.scheduler_cls == limits.SCHEDULER:
+    if settings_of(config) is None or config.scheduler_config.scheduler_cls == refusals.SCHEDULER:
         return
     spec = config.speculative_config
     assert spec is not None
-    limits.refuse_engine(config)
+    refusals.refuse_engine(config)
     if config.watermark_config is not None:
         delegate(spec, "watermarking is on")
     settings: Settings = getattr(spec, ATTRIBUTE)
@@ -31,8 +31,8 @@ def finish(config: VllmConfig) -> None:
         _require_weights(config, spec, settings)
         if not settings.delegated and spec.attention_backend is None:
             spec.attention_backend = _draft_backend(config, spec)
-    config.parallel_config.worker_cls = limits.WORKER
-    config.scheduler_config.scheduler_cls = limits.SCHEDULER
+    config.parallel_config.worker_cls = refusals.WORKER
+    config.scheduler_config.scheduler_cls = refusals.SCHEDULER
 
     if config.model_config.hf_config.model_type.startswith("lfm2"):
         from vllm_dflash.model_executor.models import lfm2
@@ -72,7 +72,7 @@ def _require_weights(config: VllmConfig, spec: SpeculativeConfig, settings: Sett
 
 
 def _draft_backend(config: VllmConfig, spec: SpeculativeConfig) -> AttentionBackendEnum:
-    if config.attention_config.backend in limits.DRAFT_BACKENDS:
+    if config.attention_config.backend in refusals.DRAFT_BACKENDS:
         return config.attention_config.backend
     draft = spec.draft_model_config
     cache_dtype = spec.kv_cache_dtype or config.cache_config.cache_dtype
