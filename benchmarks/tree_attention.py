@@ -10,10 +10,10 @@ from vllm.triton_utils import triton
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
-
-from vllm_dflash.model_executor.attention.paged import flash_context
 from vllm_dflash.model_executor.attention.target import USUAL_ROWS
 from vllm_dflash.model_executor.forward import SHORT_CONTEXT
+
+from vllm_dflash.model_executor.attention.paged import flash_context
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
 from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
 from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles

@@ -1,22 +1,32 @@
 """vLLM's entry point, run in each of its processes. Our classes are registered by name only."""
 
+import os
+import re
+
 from vllm_dflash.checkpoints.blocks import RECURRENT_ARCHITECTURE
 from vllm_dflash.model_executor import patches
 from vllm_dflash.options import METHOD
 
-SUPPORTED_VLLM = ("0.35", "0.36")
+OLDEST_VLLM, NEWEST_VLLM = (0, 35), (0, 36)
+ALLOW_UNTESTED = "VLLM_DFLASH_ALLOW_UNTESTED"
 
 
 def register() -> None:
     import vllm
 
-    if ".".join(vllm.__version__.split(".")[:2]) not in SUPPORTED_VLLM:
-        series = SUPPORTED_VLLM[-1]
-        patches.refuse_method(
-            f"{METHOD} needs vLLM {series}, but {vllm.__version__} is installed. "
-            f"Run: pip install 'vllm=={series}.*'"
+    patches.declare_variable(ALLOW_UNTESTED)
+    release = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+    if not OLDEST_VLLM <= release <= NEWEST_VLLM:
+        oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VLLM, NEWEST_VLLM))
+        problem = f"{METHOD} needs vLLM {oldest} or {newest}, but {vllm.__version__} is installed."
+        newer = release > NEWEST_VLLM
+        if not (newer and os.environ.get(ALLOW_UNTESTED) == "1"):
+            advice = f" To try this release anyway, set {ALLOW_UNTESTED}=1." * newer
+            patches.refuse_method(f"{problem} Run: pip install 'vllm=={newest}.*'.{advice}")
+            return
+        patches.warn_of_method(
+            f"{problem} Going on, as {ALLOW_UNTESTED}=1: it may crash or give wrong output."
         )
-        return
 
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 

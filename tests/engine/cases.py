@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.engine.engines import launch
-from tests.support import EMULATED, assert_matches_transformers, greedy, prompts, tiny
+from tests.support import EMULATED, ON_FALLBACK, assert_matches_transformers, greedy, prompts, tiny
 from tests.support.processes import Child, Job
 from tests.support.reference import answer_logprobs, rounding
 
@@ -28,7 +28,6 @@ GRAMMARS = dict(structured_outputs_config={"backend": "xgrammar", "disable_any_w
 TOKENS = 8 if EMULATED else 32
 WARM = dict(temperature=0.4)
 
-# The captured step serves these.
 COMMON = {
     "greedy": {},
     "no logprobs": dict(logprobs=None),
@@ -44,8 +43,8 @@ COMMON = {
     "n": WARM | dict(n=2, seed=6),
     "prompt logprobs": dict(prompt_logprobs=2),
 }
-# A step with one of these is vLLM's own.
-RARE = {
+# These change the logits.
+STEERED = {
     "min_tokens": dict(min_tokens=6, stop_token_ids=[A]),
     "penalties": dict(presence_penalty=0.3, frequency_penalty=0.1, repetition_penalty=1.2),
     "sampled penalties": WARM | dict(frequency_penalty=0.1, top_k=20, top_p=0.9, seed=7),
@@ -56,7 +55,12 @@ RARE = {
     "schema": dict(grammar=dict(json=SCHEMA), max_tokens=40),
     "regex": WARM | dict(grammar=dict(regex=PATTERN), max_tokens=40, seed=9),
 }
-CASES = COMMON | RARE
+# A step with one of these is vLLM's own.
+FALLBACK = {
+    "fallback": ON_FALLBACK,
+    "fallback with penalties": STEERED["sampled penalties"] | ON_FALLBACK,
+}
+CASES = COMMON | STEERED | FALLBACK
 LENGTHS = (5, 1, 19, 33, 8, 16, 3)
 
 

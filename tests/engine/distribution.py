@@ -57,14 +57,14 @@ def sequences_have_the_targets_distribution(llm, target="qwen3"):
 
 def biased_acceptance_is_caught(llm, target="qwen3"):
     """The control: every first draft is accepted, whatever the target sampled."""
-    from vllm_dflash.model_executor import step
+    from vllm_dflash.spec_decode.step import step
 
     accept = step.accept
 
-    def lenient(verdict, picks, starts, tree, batch, states):
+    def lenient(verdict, picks, starts, tree, batch, masks):
         drafting = batch.reach.nonzero()[:, 0]
         picks[starts[drafting].long()] = tree.token[drafting, 1].to(picks.dtype)
-        accept(verdict, picks, starts, tree, batch, states)
+        accept(verdict, picks, starts, tree, batch, masks)
 
     graphs = worker(llm).model_runner.step.graphs.captured
     with mock.patch.object(step, "accept", lenient), mock.patch.dict(graphs):

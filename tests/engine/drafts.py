@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.engine.cases import params
 from tests.engine.steps import accepted, chain, following, richest, taking_a_branch
-from tests.support import EMULATED, generate, prompts, scheduler, worker
+from tests.support import EMULATED, ON_FALLBACK, generate, prompts, scheduler, worker
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 NATS = 1 / 1024  # per unit of `Pool.cost`
@@ -19,16 +19,16 @@ def recording(llm):
     from vllm_dflash.model_executor.messages import order_of
 
     runner, chains = worker(llm).model_runner, {}
-    execute, batch, pool = runner.execute_model, runner.drafting.batch, runner.drafting.pool
-    depth = runner.limits.depth
+    batch, pool = runner.parts.drafting.batch, runner.parts.drafting.pool
+    execute, depth = runner.execute_model, runner.limits.depth
 
     def record(scheduled, *args, **kwargs):
-        order, computed = order_of(scheduled), batch.computed.tolist()
+        order, computed = order_of(scheduled), batch.num_computed_tokens.tolist()
         result = execute(scheduled, *args, **kwargs)
         if order and order.plan.mode == (depth, False):
             for at in batch.reach.nonzero()[:, 0].tolist():
-                row = int(batch.row[at])
-                text = tuple(batch.text[row, : computed[row] + 1].tolist())
+                row = int(batch.idx_mapping[at])
+                text = tuple(batch.all_token_ids[row, : computed[row] + 1].tolist())
                 costs = np.array(pool.cost[at, :depth].tolist()) * NATS
                 chains[text] = pool.token[at, :depth].tolist(), costs
         return result
@@ -56,12 +56,12 @@ def assert_same_drafts(got, want, texts):
 
 
 def drafts_depend_only_on_the_text(llm, cached=True):
-    """Whether plain steps, trees, general steps, a prompt or the prefix cache brought it in."""
+    """Whether plain steps, trees, the fallback, a prompt or the prefix cache brought it in."""
     engine, whole, rich = llm.llm_engine, chain(llm), richest(llm)
     plans = [whole, whole, whole, Plan(), rich, rich, Plan(), *[rich] * (3 - EMULATED), whole]
     with following(llm, *plans) as steps, recording(llm) as lived, taking_a_branch(llm):
         # While the first request lives, every step is vLLM's own.
-        asked = [params(max_tokens=4, min_tokens=1, logprobs=None)]
+        asked = [params(max_tokens=4, logprobs=None, **ON_FALLBACK)]
         asked += [params(max_tokens=None, logprobs=None)] * 2
         for name, prompt, how in zip("abc", prompts(3, 34, 35, seed=3), asked, strict=True):
             engine.add_request(name, {"prompt_token_ids": prompt}, how)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tests.support import EMULATED, generate, prompts, scheduler, worker
+from tests.support import generate, prompts, scheduler, worker
 from vllm_dflash.spec_decode.policy.plan import Plan
 from vllm_dflash.spec_decode.policy.shapes import tree_rows
 
@@ -64,21 +64,21 @@ def assert_speculated(steps):
 @contextlib.contextmanager
 def taking_a_branch(llm):
     """Fails unless some accepted path leaves a tree's first rows, so that K/V has to move."""
-    runner, branched = worker(llm).model_runner, []
-    run, verdict = runner.step.run, runner.drafting.verdict
+    step, branched = worker(llm).model_runner.step, []
+    sample, verdict, calibration = step.sample, step.verdict, step.drafting.calibration
     with torch.inference_mode():  # the order of a tree's nodes must not depend on earlier checks
-        runner.drafting.calibration.tries.zero_()
-        runner.drafting.calibration.hits.zero_()
+        calibration.tries.zero_()
+        calibration.hits.zero_()
 
-    def record(scheduled, order):
-        pending, count = run(scheduled, order), len(scheduled.num_scheduled_tokens)
+    def record(work, *args):
+        pending, count = sample(work, *args), len(work.idx_mapping)
         depth = (verdict.num_sampled[:count, None].long() - 1).clamp_min(0)
         branched.append((verdict.path[:count].gather(1, depth) != depth).any())
         return pending
 
-    with mock.patch.object(runner.step, "run", record):
+    with mock.patch.object(step, "sample", record):
         yield
-    assert any(branched) or not EMULATED  # a GPU's rounding may give other text
+    assert any(branched)
 
 
 class Script:

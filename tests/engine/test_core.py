@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests.engine import distribution, drafts, models, shortcuts, traffic
+from tests.engine import distribution, drafts, models, traffic
 from tests.engine.cases import GRAMMARS, params
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import (
@@ -113,15 +113,13 @@ def adapted_and_bare_requests_share_graphs(llm):
     with pytest.raises(AssertionError):
         assert_matches_transformers([adapted])
     assert_speculated(steps)
-    assert not any(step.captured or step.missed_graph for step in steps if not step.prefill)
+    assert all(step.captured and not step.missed_graph for step in steps)
     assert {step.plan.width for step in steps} == {1, 2, 5}
 
 
 @forked
 def test_lora_replays_a_graph_for_each_width():
     options = {"widths": [1, 2, 5], "copy": False}
-    if EMULATED:
-        shortcuts.allow_lora()
     llm = launch("qwen3", "dspark", options=options, enable_lora=True, max_lora_rank=8)
     adapted_and_bare_requests_share_graphs(llm)
 

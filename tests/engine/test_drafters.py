@@ -64,7 +64,7 @@ def test_fixed_accepts_what_stock_accepts(family, stock):
 @forked
 def test_trees_from_the_targets_own_mtp_layer():
     """Its drafter reads the last hidden state, which shares a buffer with the head's input."""
-    mock.patch("vllm_dflash.model_executor.step.LOGITS_CHUNK", 7).start()  # as in a large batch
+    mock.patch("vllm_dflash.spec_decode.step.step.LOGITS_CHUNK", 7).start()  # as in a large batch
     llm = launch(models.mimo(), options={"policy": "fixed", "tree": 7, "copy": True})
     run_checks(
         llm,
@@ -75,7 +75,7 @@ def test_trees_from_the_targets_own_mtp_layer():
 
 @forked
 def test_a_large_batch_drafts_narrower_eagle_trees():
-    mock.patch("vllm_dflash.model_executor.drafting.CHEAP_ROWS", 12).start()
+    mock.patch("vllm_dflash.spec_decode.step.drafting.CHEAP_ROWS", 12).start()
     llm = launch("qwen3", "eagle3", spec={"num_speculative_tokens": 3}, graphs=False)
     warm(llm)
     with following(llm, richest(llm)) as steps:
@@ -83,7 +83,7 @@ def test_a_large_batch_drafts_narrower_eagle_trees():
     assert_matches_transformers(outputs)
     assert accepted(steps, lambda step: step.plan.tree)
     # Four requests get three nodes at each of three depths.
-    written = worker(llm).model_runner.drafting.pool.cost[3].nonzero()
+    written = worker(llm).model_runner.parts.drafting.pool.cost[3].nonzero()
     assert written.max() == 3 * 3 - 1
 
 

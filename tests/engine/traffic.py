@@ -4,7 +4,17 @@ import random
 from itertools import pairwise
 from unittest import mock
 
-from tests.engine.cases import CASES, COMMON, PATTERN, RARE, ask, assert_right, params, prompt_of
+from tests.engine.cases import (
+    CASES,
+    COMMON,
+    FALLBACK,
+    PATTERN,
+    STEERED,
+    ask,
+    assert_right,
+    params,
+    prompt_of,
+)
 from tests.engine.steps import (
     accepted,
     assert_speculated,
@@ -17,6 +27,7 @@ from tests.engine.steps import (
 )
 from tests.support import (
     EMULATED,
+    ON_FALLBACK,
     assert_matches_transformers,
     finish_with_a_preemption,
     generate,
@@ -72,7 +83,7 @@ def common_features(llm, plain, target="qwen3", seed=0):
 
 
 def mixed_features(llm, plain, target="qwen3", seed=0):
-    names = [*RARE, "greedy", "temperature", "top-p", "min-p", "stop string"]
+    names = [*STEERED, *FALLBACK, "greedy", "temperature", "top-p", "min-p", "stop string"]
     random.Random(seed).shuffle(names)
     with random_plans(llm, seed) as steps:
         assert_right(ask(llm, names), plain, target)
@@ -99,10 +110,11 @@ def padding_never_unmasks_a_grammar(llm):
         return masks
 
     copying = Plan(width=3, copy=True)
+    asked_for = params(grammar=dict(regex=PATTERN), max_tokens=2, **ON_FALLBACK)
     patched = mock.patch.object(Manager, "grammar_bitmask", allowing_only_zero)
     forgiving = mock.patch.object(Manager, "accept_tokens", return_value=True)
     with following(llm, copying) as steps, patched, forgiving:
-        (output,) = generate(llm, [[20, 21]], params(grammar=dict(regex=PATTERN), max_tokens=2))
+        (output,) = generate(llm, [[20, 21]], asked_for)
     assert list(output.outputs[0].token_ids) == [0, 0]
     assert asked[0] == [-1, -1] and steps[1].accepted == [0]
 
@@ -129,7 +141,7 @@ def churn(llm, plain, seed, requests, target="qwen3"):
         while engine.has_unfinished_requests() or added < requests:
             if added < requests and len(live) < 6 and rng.random() < 0.6:
                 request, added = f"{seed}-{added}", added + 1
-                name = rng.choice([*COMMON, *COMMON, *RARE, *[None] * 16])
+                name = rng.choice([*CASES, *STEERED, *[None] * 12])
                 if name is None:
                     (prompt,) = prompts(rng.choice([1, 2, 15, 16, 17, 70]), seed=rng.randrange(3))
                     case = dict(max_tokens=rng.randint(1, 12 * LONGER))

@@ -15,6 +15,7 @@ from tests.hybrids.traffic import (
     run_out_of_blocks,
 )
 from tests.support import (
+    ON_FALLBACK,
     assert_matches_transformers,
     drafter,
     forked,
@@ -47,7 +48,7 @@ def test_chains_and_trees_replay_graphs_and_feed_the_prefix_cache(llm):
 
 
 @captured
-@pytest.mark.parametrize("params", [{}, {"min_tokens": 1}], ids=["captured", "general"])
+@pytest.mark.parametrize("params", [{}, ON_FALLBACK], ids=["captured", "fallback"])
 def test_graphs_save_the_checkpoint_inside_a_prompt(llm, params):
     inputs = prompts(37, seed=5 + len(params))
     generate(llm, inputs, max_tokens=1, **params)
@@ -72,7 +73,7 @@ def test_experts_with_rows_and_blocks_above_256():
     pool.get_new_blocks(300)
     change_plans(llm, "lfm2_moe")
     runner = worker(llm).model_runner
-    rows = runner.step.batch.row[:1].long()
+    rows = runner.step.batch.idx_mapping[:1].long()
     assert rows > 256 and all(t.gpu[rows, 0] > 256 for t in runner.block_tables.block_tables)
     run_out_of_blocks(llm, "lfm2_moe")
 
@@ -102,7 +103,7 @@ def test_taps_survive_vllms_compiler():
     (prompt,) = prompts(7, seed=3)
     generate(llm, [prompt], max_tokens=1)
     want = load(target("lfm2"))(torch.tensor([prompt]), output_hidden_states=True).hidden_states
-    taps = worker(llm).model_runner.general.features[:7]
+    taps = worker(llm).model_runner.parts.hidden_states.aux[:7]
     torch.testing.assert_close(taps, torch.cat(want[1:4], -1)[0], atol=1e-4, rtol=1e-4)
 
     spec = llm.llm_engine.vllm_config.speculative_config
@@ -133,22 +134,23 @@ def test_a_request_holds_one_state_block(llm):
 
 @copying
 def test_output_is_wrong_if_the_commit_keeps_rejected_drafts(llm):
-    step = worker(llm).model_runner.step
+    recurrence = worker(llm).model_runner.target.recurrence
+    commit = recurrence.commit
 
-    def keep_all(requests):
-        rows = step.rows.query_start.diff()[:requests]
-        step.recurrence.commit_chains(rows - step.batch.fixed[:requests] + 1)
+    def keep_all(rows, verdict, num_reqs):
+        verified = rows.query_start_loc.diff() - recurrence.batch.num_fixed
+        commit(rows, verdict._replace(path=recurrence.chains, num_sampled=verified + 1), num_reqs)
 
-    patched = mock.patch.object(step.recurrence, "commit", keep_all)
+    patched = mock.patch.object(recurrence, "commit", keep_all)
     with patched, pytest.raises(AssertionError, match="after a prompt"):
         change_plans(llm, "lfm2_moe", lengths=(1, 13))
 
 
 @copying
 def test_classes_are_stock_under_other_methods(llm):
-    from vllm_dflash.model_executor.models import lfm2_text
+    from vllm_dflash.model_executor.models.lfm2 import text
 
-    ours, config = lfm2_text.TappedLfm2Moe, llm.llm_engine.vllm_config
+    ours, config = text.TappedLfm2Moe, llm.llm_engine.vllm_config
     shape = ours.get_mamba_state_shape_from_config
     assert shape(config) == ((2 + config.num_speculative_tokens, 64),)
     with mock.patch.object(config, "speculative_config", None):
@@ -157,19 +159,19 @@ def test_classes_are_stock_under_other_methods(llm):
             assert ours(vllm_config=config) is stock.return_value
 
 
-def start_general():
+def start_fallback():
     from vllm_dflash.model_executor import limits
 
-    limits.capture_obstacle = lambda runner: "this test"  # as LoRA or another back end would
+    limits.capture_obstacle = lambda *args: "this test"  # as another back end would
     options = {"widths": [1, 2, 5], "copy": False}
     return start("lfm2", "dspark", options=options, enable_prefix_caching=True, **SMALL)
 
 
-general = shared_engine(start_general)
+fallback = shared_engine(start_fallback)
 
 
-@general
-def test_general_step_replays_a_graph_for_each_width(llm):
+@fallback
+def test_fallback_replays_a_graph_for_each_width(llm):
     outputs, _ = change_plans(llm, "lfm2", tokens=24)
     summary = worker(llm).speculation_summary()
     assert set(summary["widths"]) == {1, 2, 5}
@@ -179,7 +181,7 @@ def test_general_step_replays_a_graph_for_each_width(llm):
     resume_from_cache(llm, "lfm2", outputs)
 
 
-@general
+@fallback
 def test_full_width_prompt_beside_a_request_that_stops_drafting(llm):
     from vllm_dflash.spec_decode.policy.plan import Plan
 
@@ -197,8 +199,8 @@ def test_full_width_prompt_beside_a_request_that_stops_drafting(llm):
     assert_matches_transformers(outputs, "lfm2")
 
 
-@general
-def test_output_is_wrong_if_the_general_step_ignores_acceptance(llm):
+@fallback
+def test_output_is_wrong_if_the_fallback_ignores_acceptance(llm):
     state = worker(llm).model_runner.model_state
     patched = mock.patch.object(state, "postprocess_state", lambda *args: None)
     with patched, pytest.raises(AssertionError, match="after a prompt"):

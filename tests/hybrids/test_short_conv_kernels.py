@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import EMULATED
+from vllm_dflash.compat import BLOCK_BEFORE
 from vllm_dflash.spec_decode.kernels.short_conv import Ancestry, States, convolve, trace_ancestry
 from vllm_dflash.spec_decode.kernels.short_conv_commit import Layers, commit_states
 
@@ -74,10 +75,12 @@ def test_rows_convolve_over_their_ancestors_and_commit(device, history, biased, 
     inputs = noise(len(GROUPS), tokens, DIM)
     layers = Layers(inputs, addresses(cache), cache[0].stride(), ints(GROUPS))
     state_rows = ints([r.state_row for r in requests] + [0, 0])
-    query_start = ints([r.first for r in requests] + [rows] * 3)
+    query_start_loc = ints([r.first for r in requests] + [rows] * 3)
     positions = ints(positions + [0] * 5, torch.int64)
 
-    trace_ancestry(ancestry, states, state_rows, query_start, positions, ints(parents + [3] * 5))
+    trace_ancestry(
+        ancestry, states, state_rows, query_start_loc, positions, ints(parents + [3] * 5)
+    )
     assert not ancestry.blocks[:, rows:].any()
     expected = cache.clone()
     for layer, group in enumerate(GROUPS):
@@ -107,13 +110,13 @@ def test_rows_convolve_over_their_ancestors_and_commit(device, history, biased, 
                 r.twice = True
     assert sum(hasattr(r, "twice") and not r.checkpoint for r in requests) >= 2
 
-    fixed, sampled, checkpoints = (
-        ints([getattr(r, name) for r in requests] + [0, 0])
-        for name in ("fixed", "sampled", "checkpoint")
+    fixed, sampled = (
+        ints([getattr(r, name) for r in requests] + [0, 0]) for name in ("fixed", "sampled")
     )
+    checkpoints = ints([[[r.checkpoint, BLOCK_BEFORE]] * 2 for r in requests] + [[[0, 0]] * 2] * 2)
     nodes = [[row - r.first for row in r.accepted][-r.sampled :] for r in requests]
     paths = ints([(path + [7] * DRAFTS)[: DRAFTS + 1] for path in nodes])
-    batch = state_rows, query_start, positions, fixed, paths, sampled, checkpoints
+    batch = state_rows, query_start_loc, positions, fixed, paths, sampled, checkpoints
     commit_states(layers, ancestry, states, *batch)
     assert torch.equal(cache, expected)
     for r in requests:

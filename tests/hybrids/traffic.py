@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from tests.support import (
+    ON_FALLBACK,
     assert_matches_transformers,
     finish_with_a_preemption,
     generate,
@@ -25,8 +26,10 @@ SMALL = dict(
 def change_plans(llm, target, seed=0, lengths=(1, 13, 30, 70), tokens=16):
     """Chunked prompts, then a random plan at every step. Returns the outputs and the steps."""
     policy, before = randomize(llm, seed), speculation(llm)
-    # While the first request lives, its `min_tokens` keeps every step on vLLM's own.
-    params = [greedy(max_tokens=6, min_tokens=2)] + [greedy(max_tokens=tokens)] * (len(lengths) - 1)
+    # While the first request lives, every step takes the fallback.
+    params = [greedy(max_tokens=6, **ON_FALLBACK)] + [greedy(max_tokens=tokens)] * (
+        len(lengths) - 1
+    )
     outputs = generate(llm, prompts(*lengths, seed=seed), params)
     assert_matches_transformers(outputs, target)
     after, steps = speculation(llm), policy.outcomes

@@ -26,7 +26,7 @@ def assert_close(out, expected):
 def fill_rows(world):
     """Two trees, a two-way block, a request with no rows and a prompt."""
     rows, rng, row = world.rows, world.rng, itertools.count()
-    rows.query_start[1:6] = torch.tensor(LENGTHS).cumsum(0)
+    rows.query_start_loc[1:6] = torch.tensor(LENGTHS).cumsum(0)
     for request, (length, n) in enumerate(zip(LENGTHS, world.context, strict=True)):
         lineages = []
         for i, at in zip(range(length), row, strict=False):
@@ -64,7 +64,7 @@ def test_rows_attend_as_their_masks_say(device, case):
     world, size = World(device, len(case), max_len=320), 24 if "softcap" in case else 64
     fill_rows(world)
     query = draw(device, sum(LENGTHS), HEADS * GROUP, size)
-    cache = draw(device, world.table.blocks.numel(), PAGE, HEADS, 2 * size).transpose(1, 2)
+    cache = draw(device, world.num_blocks, PAGE, HEADS, 2 * size).transpose(1, 2)
     layer = Layer(
         size**-0.5,
         window=40 * ("causal window" in case),
@@ -82,7 +82,13 @@ def test_rows_attend_as_their_masks_say(device, case):
 
     batch = world.batch
     work = Pass(
-        world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query), shared
+        world.rows,
+        world.rows.query_start_loc,
+        batch.idx_mapping,
+        batch.num_reqs,
+        5,
+        len(query),
+        shared,
     )
     tiles = plan_tiles(work, HEADS, GROUP, Tuning(64, 32, 32, 4, 2, 48 * ("split" in case)))
     for _ in range(1 + ("split" in case)):  # the next layer reuses the split's counters
@@ -94,14 +100,14 @@ def test_rows_attend_as_their_masks_say(device, case):
 @pytest.mark.parametrize(("programs", "prompt_start"), [(0, 0), (0, 29), (48, 29)])
 def test_rows_carry_on_from_attention_over_their_context(device, programs, prompt_start):
     world, size = World(device, 0, max_len=320), 64
-    world.context[4] = world.batch.computed[world.row[4]] = prompt_start
+    world.context[4] = world.batch.num_computed_tokens[world.row[4]] = prompt_start
     fill_rows(world)
     query = draw(device, sum(LENGTHS), HEADS * GROUP, size)
-    cache = draw(device, world.table.blocks.numel(), HEADS, PAGE, 2 * size)
+    cache = draw(device, world.num_blocks, HEADS, PAGE, 2 * size)
     layer, out = Layer(size**-0.5), torch.empty_like(query)
     lse = torch.empty(HEADS * GROUP, len(query), device=device)
     for request, (state, n) in enumerate(zip(world.row, world.context, strict=True)):
-        at = slice(*world.rows.query_start[request : request + 2].tolist())
+        at = slice(*world.rows.query_start_loc[request : request + 2].tolist())
         own = cache[world.table.blocks[state].long()].float().transpose(1, 2).flatten(0, 1)[:n]
         k, v = own.repeat_interleave(GROUP, 1).chunk(2, -1)
         scores = torch.einsum("qhd,khd->hqk", query[at].float(), k) * layer.scale
@@ -111,9 +117,13 @@ def test_rows_carry_on_from_attention_over_their_context(device, programs, promp
         )
 
     batch = world.batch
-    work = Pass(world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query))
+    work = Pass(
+        world.rows, world.rows.query_start_loc, batch.idx_mapping, batch.num_reqs, 5, len(query)
+    )
     tiles = plan_tiles(work, HEADS, GROUP, Tuning(32, 32, 32, 4, 2, programs))
-    attend(out, query, cache, world.table, work, tiles, layer, Context(lse, batch.computed))
+    attend(
+        out, query, cache, world.table, work, tiles, layer, Context(lse, batch.num_computed_tokens)
+    )
     expected = reference(world, query, cache, layer, 999)
     assert_close(out, expected)
 
@@ -129,7 +139,9 @@ def test_tuned_tiles_read_blocks_of_several_pages(device, pairs, pages, stride):
     query = draw(device, sum(LENGTHS), HEADS * GROUP, size)
     cache = draw(device, len(firsts) * stride, HEADS, PAGE, 2 * size)
     layer, out, batch = Layer(size**-0.5), torch.empty_like(query), world.batch
-    work = Pass(world.rows, world.rows.query_start, batch.row, batch.requests, 5, len(query))
+    work = Pass(
+        world.rows, world.rows.query_start_loc, batch.idx_mapping, batch.num_reqs, 5, len(query)
+    )
     tiles = plan_tiles(work, HEADS, GROUP, tuning_for(pairs, 12, 2 * size, 32, short=True))
     attend(out, query, cache, table, work, tiles, layer)
     expected = reference(world, query, cache, layer, 999)

@@ -4,13 +4,15 @@ import pytest
 import torch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-from tests.kernels.world import REACH, World
+from tests.kernels.world import REACH, ROWS, World, span
 from vllm_dflash.spec_decode.kernels import calibration
 from vllm_dflash.spec_decode.kernels.arrange import unpack_forecast
 from vllm_dflash.spec_decode.kernels.candidates import KEEP, LISTED, shortlist
+from vllm_dflash.spec_decode.kernels.chains import export_chains
 from vllm_dflash.spec_decode.kernels.copy_match import LONGEST, POSITIONS, find_matches
 from vllm_dflash.spec_decode.kernels.draft_rows import block_rows, level_rows
 from vllm_dflash.spec_decode.kernels.expand import Markov, expand
+from vllm_dflash.spec_decode.kernels.graft import graft_copy
 
 pytestmark = pytest.mark.gpu
 seeds = pytest.mark.parametrize("seed", range(3))
@@ -38,7 +40,7 @@ def test_shortlist_keeps_the_best_of_each_bucket(device, deals):
 
 def test_a_perfect_drafter_draws_what_the_target_draws(device):
     world = World(device, 1)
-    world.upload(draft_temperature=[0.7, 1.0, 1.5, 0, 0], seed=[3, -(2**50), 2**40, 0, 0])
+    world.upload(draft_temperature=[0.7, 1.0, 1.5, 0, 0], seeds=[3, -(2**50), 2**40, 0, 0])
     batch, logits = world.batch, torch.randn(3, 4, 900, device=device)
     ids, scores = shortlist(logits[..., ::2].contiguous(), torch.arange(450, device=device), batch)
     drafts = 2 * ids.gather(-1, scores.argmax(-1, keepdim=True)).flatten()
@@ -47,7 +49,7 @@ def test_a_perfect_drafter_draws_what_the_target_draws(device):
     request = torch.arange(3, device=device).repeat_interleave(4)
     positions = (torch.tensor(world.context[:3])[:, None] + torch.arange(4)).flatten().to(device)
     sampled = gumbel_sample(
-        logits.flatten(0, 1), request, batch.draft_temperature, batch.seed, positions, True, False
+        logits.flatten(0, 1), request, batch.draft_temperature, batch.seeds, positions, True, False
     )
     assert drafts.tolist() == sampled.tolist()
 
@@ -62,7 +64,7 @@ def test_expand_is_a_beam_search(device, beam, rank):
     for level in range(depth):
         here = shortlist(logits[:, level : level + 1], None, world.batch, level)
         markov = Markov(embeds, True, unembeds, sure, weight) if rank else None
-        expand(world.pool, world.batch, here, None, level, beam, markov)
+        expand(world.pool, world.batch, world.rules.penalties, here, None, level, beam, markov)
 
     for request in range(3):
         before = world.text[world.row[request], world.context[request], None].long().to(device)
@@ -130,7 +132,10 @@ def test_arrange_sorts_drafts_by_calibrated_chance(device, seed, beam):
 def test_a_copy_joins_the_drafts_without_repeating_any(device, seed, depth, beam):
     world = World(device, seed, vocab=3, copy=1, tree=beam > 1)
     drafts = world.fill_pool(depth, beam)
-    world.arrange(depth, beam, find_matches(world.batch, 4))
+    graft_copy(world.pool, world.batch, find_matches(world.batch, 4), span(depth, beam))
+    world.arrange(depth, beam)
+    chains = torch.zeros(ROWS, REACH, dtype=torch.int64, device=device)
+    export_chains(chains, world.tree, world.batch, 4)
     for request, drafted in enumerate(drafts):
         text = world.text[world.row[request], : world.context[request] + 1].tolist()
         length, start = longest_match(text)
@@ -144,7 +149,7 @@ def test_a_copy_joins_the_drafts_without_repeating_any(device, seed, depth, beam
         chain = paths[-1]
         assert [*map(len, paths)] == [*range(len(paths))]
         assert chain in known and not any(p[:-1] == chain for p in known if p)
-        assert world.chains[world.row[request], : len(chain)].tolist() == list(chain)
+        assert chains[world.row[request], : len(chain)].tolist() == list(chain)
 
 
 def test_a_blocks_rows_are_the_last_token_then_masks(device):
@@ -157,7 +162,7 @@ def test_a_blocks_rows_are_the_last_token_then_masks(device):
         assert rows.positions[at].tolist() == rows.place[at].tolist() == [n, n + 1, n + 2]
         assert rows.base[at].tolist() == [n + 3] * 3
     assert rows.place[9:12].tolist() == [-1] * 3
-    assert rows.query_start[:5].tolist() == [0, 3, 6, 9, 12]
+    assert rows.query_start_loc[:5].tolist() == [0, 3, 6, 9, 12]
 
 
 def test_a_levels_rows_see_their_ancestors(device):

@@ -1,13 +1,20 @@
 """The captured step's sampler against filters in plain torch, with vLLM's noise."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 from tests.kernels.world import World
-from vllm_dflash.model_executor.sampling import sample
+from vllm_dflash.spec_decode.step.sampling import Sampler
 
 pytestmark = pytest.mark.gpu
+
+
+def sample(world, logits, request, positions, processed, fp64=False):
+    sampler = Sampler(world.batch, world.tree, world.rules, SimpleNamespace(fp64_noise=fp64), 1)
+    return sampler.sample(logits, request, 0 * request, positions, processed)
 
 
 def narrowed(logits, temperature, min_p, top_k, top_p):
@@ -30,7 +37,7 @@ def test_filtered_rows_draw_what_the_narrowed_distribution_gives(device, seed, v
         top_k=[vocab, vocab, vocab, vocab, 5],
         top_p=[0.83, 1e-4, 0.53, 1, 0.61],
     )
-    world.upload(seed=[world.rng.getrandbits(62) for _ in range(5)], **settings)
+    world.upload(seeds=[world.rng.getrandbits(62) for _ in range(5)], **settings)
     request = torch.arange(rows, dtype=torch.int32, device=device) % 5
     positions = torch.arange(rows, device=device)
     logits = torch.randn(rows, vocab, device=device)
@@ -38,11 +45,11 @@ def test_filtered_rows_draw_what_the_narrowed_distribution_gives(device, seed, v
     logits[:, 3] = -torch.inf
     each = [*zip(*settings.values(), strict=True)]
     exact = torch.stack([narrowed(row, *each[i % 5]) for i, row in enumerate(logits)])
-    noise = request, world.batch.temperature, world.batch.seed, positions
+    noise = request, world.batch.temperature, world.batch.seeds, positions
     expected = gumbel_sample(exact, *noise, False, False, use_fp64=fp64)
 
-    assert sample(logits.clone(), request, positions, world.batch, True, fp64).equal(expected)
-    unfiltered = sample(logits, request, positions, world.batch, False, fp64)
+    assert sample(world, logits, request, positions, True, fp64).equal(expected)
+    unfiltered = sample(world, logits, request, positions, False, fp64)
     assert (unfiltered != expected).sum() > 5
 
 
@@ -53,5 +60,5 @@ def test_broken_logits_end_in_a_token(device, junk):
     request = torch.zeros(2, dtype=torch.int32, device=device)
     logits = torch.randn(2, vocab, device=device)
     logits[0, 4] = logits[1] = junk
-    tokens = sample(logits, request, request.long(), world.batch, True, False)
+    tokens = sample(world, logits, request, request.long(), True)
     assert all(0 <= token < vocab for token in tokens.tolist())

@@ -1,14 +1,14 @@
 """The kernels that lay out, accept and commit a tree, against plain Python."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from tests.kernels.world import PAGE, ROWS, TOKENS, World
-from vllm_dflash.spec_decode.kernels.accept import accept, match_chains
+from vllm_dflash.spec_decode.buffers import LogitsRows
+from vllm_dflash.spec_decode.kernels.accept import accept, advance
+from vllm_dflash.spec_decode.kernels.chains import match_chains
 from vllm_dflash.spec_decode.kernels.draft_rows import context_rows
-from vllm_dflash.spec_decode.kernels.layout import Picks, lay_out, share_budget
+from vllm_dflash.spec_decode.kernels.layout import lay_out, share_budget
 from vllm_dflash.spec_decode.kernels.move_kv import Mover
 from vllm_dflash.spec_decode.kernels.paging import gather_tables, map_slots
 
@@ -21,17 +21,17 @@ def laid_out(device, budget):
     world.drafts = world.fill_pool(7, 16)
     world.arrange(7, 16)
     share_budget(world.tree, world.batch, 4, 63)
-    world.picks = Picks(ROWS, TOKENS, world.device)
-    lay_out(world.rows, world.picks, world.tree, world.batch)
-    world.trees = [world.paths(i, world.tree.verified[i]) for i in range(3)] + [[()], [()]]
+    world.picks = LogitsRows.make(ROWS, TOKENS, world.device)
+    lay_out(world.rows, world.picks, world.tree, world.batch, TOKENS)
+    world.trees = [world.paths(i, world.tree.num_verified[i]) for i in range(3)] + [[()], [()]]
     return world
 
 
 @budgets
 def test_the_budget_goes_to_the_likeliest_drafts(device, budget):
     tree = laid_out(device, budget).tree
-    costs = [tree.cost[i, 1 : 1 + tree.offered[i]].tolist() for i in range(3)]
-    taken = [cost for i in range(3) for cost in costs[i][: tree.verified[i]]]
+    costs = [tree.cost[i, 1 : 1 + tree.num_offered[i]].tolist() for i in range(3)]
+    taken = [cost for i in range(3) for cost in costs[i][: tree.num_verified[i]]]
     assert sorted(taken) == sorted(sum(costs, []))[:budget]
 
 
@@ -39,13 +39,13 @@ def test_the_budget_goes_to_the_likeliest_drafts(device, budget):
 def test_each_row_sees_the_context_and_its_ancestors(device, budget):
     world = laid_out(device, budget)
     rows, slots = world.rows, torch.zeros(TOKENS, dtype=torch.int64, device=device)
-    map_slots(slots, rows, world.table, world.batch.tokens)
+    map_slots(slots, rows, world.batch, world.table)
     tables = torch.full_like(world.table.blocks, -1)
-    gather_tables(tables, world.table, world.batch, rows, 0, 2)
+    gather_tables(tables, world.table, world.batch, rows, 0, ROWS)
     ids, row, picks = rows.input_ids.tolist(), 0, []
     for request, paths in enumerate(world.trees):
         state, n, fixed = world.row[request], world.context[request], world.fixed[request]
-        assert rows.query_start[request] == row
+        assert rows.query_start_loc[request] == row
         count, text = fixed + len(paths) - 1, world.text[state].tolist()
         cache = text[:n] + ids[row : row + count]
         texts = [text[: n + i + 1] for i in range(fixed - 1)]
@@ -59,7 +59,7 @@ def test_each_row_sees_the_context_and_its_ancestors(device, budget):
         assert torch.equal(tables[request, :used], world.table.blocks[state, :used])
         picks += range(row + fixed - 1, row + count)
         row += count
-    assert world.picks.row.tolist() == picks + [0] * (TOKENS - len(picks))
+    assert world.picks.logits_indices.tolist() == picks + [0] * (TOKENS - len(picks))
     assert (slots[row:] == -1).all() and rows.is_padding[row:].all()
 
 
@@ -68,30 +68,30 @@ def test_the_matching_path_is_committed_everywhere(device, budget):
     world = laid_out(device, budget)
     batch, verdict = world.batch, world.verdict
     picks = torch.randint(2, (TOKENS,), device=device)
-    total, last = torch.zeros_like(batch.computed), torch.zeros_like(world.chains[:, :1]).flatten()
-    states = SimpleNamespace(total_len=SimpleNamespace(gpu=total), last_sampled_tokens=last)
-    cache = torch.randn(world.table.blocks.numel(), PAGE, 3, 8, device=device).transpose(1, 2)
-    before, starts = cache.clone(), world.rows.query_start.tolist()
+    total, last = batch.total_len, batch.last_sampled_tokens
+    cache = torch.randn(world.num_blocks, PAGE, 3, 8, device=device).transpose(1, 2)
+    before, starts = cache.clone(), world.rows.query_start_loc.tolist()
 
-    accept(verdict, picks, world.picks.start, world.tree, batch, states)
+    accept(verdict, picks, world.picks.cu_num_logits, world.tree, batch, world.masks)
+    advance(batch, verdict, world.rules.penalties.output_bin_counts, ROWS)
     Mover([cache, cache], world.table).move(batch, verdict, ROWS)
     world.calibration.count(batch, world.tree, verdict, ROWS)
-    context_rows(world.rows, world.rows.query_start, TOKENS, batch, verdict)
+    context_rows(world.rows, world.rows.query_start_loc, TOKENS, batch, verdict)
 
     tries, hits = torch.zeros(2, len(world.calibration.tries), dtype=torch.int32)
     for request, paths in enumerate(world.trees):
         state, n, fixed = world.row[request], world.context[request], world.fixed[request]
-        own, output, nodes = picks[world.picks.start[request] :].tolist(), (), []
+        own, output, nodes = picks[world.picks.cu_num_logits[request] :].tolist(), (), []
         while output in paths:
             nodes.append(paths.index(output))
             output = (*output, own[nodes[-1]])
         kept, output = fixed + len(nodes) - 1, output * world.emits[request]
         assert verdict.packed[request, 0] == len(output)
         assert verdict.packed[request, 3 : 3 + len(output)].tolist() == list(output)
-        assert batch.computed[state] == n + kept
+        assert batch.num_computed_tokens[state] == n + kept
         text = world.text[state].tolist()
         text[n + fixed : n + fixed + len(output)] = output
-        assert batch.text[state].tolist() == text
+        assert batch.all_token_ids[state].tolist() == text
         if output:
             assert (total[state], last[state]) == (n + kept + 1, output[-1])
         for index, node in enumerate(nodes if fixed == 1 else range(fixed)):

@@ -3,14 +3,51 @@
 import random
 
 import torch
-from vllm.v1.worker.gpu.input_batch import InputBuffers
 
-from vllm_dflash.spec_decode.batch import Batch, Header
-from vllm_dflash.spec_decode.buffers import PageTable, Pool, Rows, Tree, Verdict
+from vllm_dflash.spec_decode.batch import BatchWriter, Header, RequestState
+from vllm_dflash.spec_decode.buffers import Masks, PageTable, Pool, Rows, Tree, Verdict
 from vllm_dflash.spec_decode.kernels.arrange import arrange
 from vllm_dflash.spec_decode.kernels.calibration import Calibration
+from vllm_dflash.spec_decode.nodes import Span
+from vllm_dflash.spec_decode.rules import Lists, Marker, Penalties, Rules, TokenLists
 
-ROWS, REACH, TOKENS, PAGE = 6, 9, 400, 16
+ROWS, REACH, TOKENS, PAGE, LISTED = 6, 9, 400, 16, 8
+
+
+def span(depth, beam):
+    return Span(4, depth, beam, REACH)
+
+
+def no_rules(vocab, device):
+    """Rules that change nothing, for a test to fill in."""
+
+    def ints(*shape):
+        return torch.zeros(shape, dtype=torch.int32, device=device)
+
+    def tokens():
+        return TokenLists(ints(ROWS), ints(ROWS, LISTED), LISTED)
+
+    def floats(*shape):
+        return ints(*shape).float()
+
+    counts = ints(ROWS, -(-vocab // 32)), ints(ROWS, vocab)
+    lists = Lists(
+        prompt_len=ints(ROWS),
+        allowed=tokens(),
+        biased=tokens(),
+        biases=floats(ROWS, LISTED),
+        stops=tokens(),
+        min_len=ints(ROWS),
+        stops_yield=ints(ROWS),
+        bad_words=tokens(),
+        bad_word_offsets=ints(ROWS, LISTED),
+        offsets_stride=LISTED,
+        thinking_budget=ints(ROWS) - 1,
+        thinking_start=Marker(ints(2), 2),
+        thinking_end=Marker(ints(2), 2),
+        forced_end=Marker(ints(3), 3),
+    )
+    return Rules(Penalties(floats(ROWS) + 1, floats(ROWS), floats(ROWS), *counts), lists)
 
 
 class World:
@@ -26,22 +63,26 @@ class World:
         self.fixed, self.emits = [1, 1, 1, 5, 23], [1, 1, 1, 1, 0]
         self.reach = [REACH, REACH, rng.randint(1, 3), 0, 0]
         self.context = self.computed[self.row].tolist()
-        self.batch = Batch(
-            self.computed.to(device, copy=True), self.text.to(device, copy=True), vocab
-        )
-        self.header = Header(5, TOKENS, width=64, max_len=max_len)._replace(**header)
-        self.upload(row=self.row, fixed=self.fixed, reach=self.reach, emits=self.emits)
-        self.rows = Rows(InputBuffers(ROWS, TOKENS, device))
-        self.pool, self.tree = Pool(ROWS, device), Tree(ROWS, device)
-        self.verdict = Verdict(ROWS, REACH, device)
-        self.chains = torch.zeros(ROWS, REACH, dtype=torch.int64, device=device)
+        state = self.computed, self.text, 0 * self.computed, 0 * self.computed.long()
+        self.writer = BatchWriter(RequestState(*(x.to(device, copy=True) for x in state)), vocab)
+        self.batch = self.writer.batch
+        self.header = Header(5, width=64, max_model_len=max_len)._replace(**header)
+        self.upload(idx_mapping=self.row, num_fixed=self.fixed, reach=self.reach, emits=self.emits)
+        self.rows = Rows.make(ROWS, TOKENS, device)
+        self.pool, self.tree = Pool.make(ROWS, device), Tree.make(ROWS, device)
+        self.verdict = Verdict.make(ROWS, REACH, device)
+        self.rules = no_rules(vocab, device)
+        words = -(-vocab // 32)
+        extents, bits = self.rows.base.new_zeros(2, ROWS), self.rows.base.new_zeros(TOKENS, words)
+        self.masks = Masks(*extents, bits, words)
         self.calibration = Calibration(device)
         self.calibration.refresh()
-        blocks = torch.randperm(ROWS * max_len // PAGE, dtype=torch.int32).view(ROWS, -1)
+        self.num_blocks = 1 + ROWS * max_len // PAGE  # the first is the null block
+        blocks = 1 + torch.randperm(self.num_blocks - 1, dtype=torch.int32).view(ROWS, -1)
         self.table = PageTable(blocks.to(device), PAGE, PAGE)
 
     def upload(self, **fields):
-        self.batch.upload(self.header, **fields)
+        self.writer.upload(self.header, **fields)
 
     def fill_pool(self, depth, beam):
         """Returns each request's drafts as {path of tokens: calibration bin}."""
@@ -51,24 +92,22 @@ class World:
             for level in range(depth):
                 options = [(*node, t) for node in above for t in range(self.batch.vocab_size)]
                 chosen, above = self.rng.sample(options, min(beam, len(options))), []
-                self.pool.bin[request, level * beam : (level + 1) * beam] = -1
                 for at, (parent, path, token) in enumerate(chosen, level * beam):
                     paths[(*path, token)] = bin = self.rng.randrange(10, 28)
                     self.pool.token[request, at], self.pool.parent[request, at] = token, parent
-                    self.pool.bin[request, at] = bin
+                    self.pool.bin[request, at], self.pool.depth[request, at] = bin, level + 1
                     above.append((at, (*path, token)))
             drafts.append(paths)
         return drafts
 
-    def arrange(self, depth, beam, matches=None):
-        costs = self.calibration.costs
-        arrange(self.tree, self.chains, self.pool, self.batch, costs, matches, 4, depth, beam)
+    def arrange(self, depth, beam):
+        arrange(self.tree, self.pool, self.batch, self.calibration.costs, span(depth, beam))
 
     def paths(self, request, count=None):
         """The tree's nodes in order, each as the tokens that lead to it."""
         tokens, parents = self.tree.token[request].tolist(), self.tree.parent[request].tolist()
         paths = [()]
-        for node in range(1, 1 + int(self.tree.offered[request] if count is None else count)):
+        for node in range(1, 1 + int(self.tree.num_offered[request] if count is None else count)):
             paths.append((*paths[parents[node]], tokens[node]))
         return paths
 

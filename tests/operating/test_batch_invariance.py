@@ -6,7 +6,7 @@ from tests.support import assert_matches_transformers, forked, generate, specula
 
 
 @forked
-def test_batch_invariance_verifies_chains_on_the_general_step():
+def test_batch_invariance_verifies_chains_on_the_fallback():
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
     options = {"policy": "fixed", "tree": 7}
     llm = start("qwen3", "dspark", options=options, enforce_eager=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import forked, generate, prompts, scheduler, shared_engine, start
+from tests.support import ON_FALLBACK, forked, generate, prompts, scheduler, shared_engine, start
 from tests.support.plans import randomize
 
 ROOT = Path(__file__).parents[2]
@@ -119,10 +119,10 @@ def test_vllms_speculative_metrics_are_right_with_trees(llm):
 
 
 @engine
-def test_general_steps_are_counted_and_so_are_their_missed_graphs(llm):
+def test_fallback_steps_are_counted_and_so_are_their_missed_graphs(llm):
     generate(llm, prompts(2), max_tokens=1)  # finishes any step that was left in flight
     before = readings(llm)
-    generate(llm, prompts(2, 60), max_tokens=6, presence_penalty=0.5)  # decodes beside a prefill
+    generate(llm, prompts(2, 60), max_tokens=6, **ON_FALLBACK)  # decodes beside a prefill
     got = changes(llm, before)
     assert got["steps"] == got["steps_general"] > got["steps_missed_graph"] > 0
 
@@ -149,8 +149,8 @@ def test_useless_drafter_is_warned_of_once_even_with_statistics_off():
     with logged("vllm-dflash check") as warnings:
         generate(llm, prompts(3, 4), max_tokens=12)
     assert not warnings
-    with logged("vllm-dflash check") as warnings:  # the drafter only knows the favoured tokens
-        generate(llm, prompts(3, 4), max_tokens=14, allowed_token_ids=[40, 41])
+    with logged("vllm-dflash check") as warnings:  # the drafter knows nothing of this noise
+        generate(llm, prompts(3, 4), max_tokens=14, temperature=50, seed=0)
     (warning,) = warnings
     config = llm.llm_engine.vllm_config
     assert warning.endswith(f"check {config.model_config.model} {config.speculative_config.model}")

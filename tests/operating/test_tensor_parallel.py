@@ -21,7 +21,7 @@ def skew_and_record(worker):
         time.sleep(0.02 * worker.rank * (len(steps) % 3))
         result = execute(output, *args, **kwargs)
         if (order := order_of(output)) and order.load.requests:
-            steps.append((order, runner.drafting.verdict.packed.tolist()))
+            steps.append((order, runner.parts.drafting.verdict.packed.tolist()))
         return result
 
     runner.execute_model, worker.steps = recording, steps

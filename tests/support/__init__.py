@@ -36,6 +36,7 @@ child process: it takes the `device` fixture.
 
 from tests.support.engines import (
     EMULATED,
+    ON_FALLBACK,
     finish_with_a_preemption,
     generate,
     greedy,
@@ -52,6 +53,7 @@ from tests.support.tiny import drafter, target
 
 __all__ = [
     "EMULATED",
+    "ON_FALLBACK",
     "answer_logprobs",
     "assert_matches_transformers",
     "drafter",

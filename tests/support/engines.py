@@ -12,6 +12,8 @@ from vllm_dflash import emulator
 
 EMULATED = emulator.enabled()
 OURS = "dflash_adaptive"
+# A sampling field that changes nothing here, but that only the fallback serves.
+ON_FALLBACK = dict(routed_experts_prompt_start=1)
 DEFAULTS = dict(
     dtype="float32" if EMULATED else "bfloat16",
     max_model_len=256,

@@ -28,6 +28,8 @@ def pinned(value: Any) -> Any:
     """Keep the memory and shape that each tensor has now, as a graph's pointers do."""
     if type(value) in (list, tuple):  # torch's tree_map would take a third of a capture's time
         return type(value)(map(pinned, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a record that a kernel takes whole
+        return value._make(map(pinned, value))
     if type(value) is dict:
         return {name: pinned(item) for name, item in value.items()}
     return value.detach() if isinstance(value, torch.Tensor) else value

@@ -89,6 +89,9 @@ def install() -> None:
 
     interpreter.GridExecutor.__call__ = kernel(run)
     interpreter._patch_lang = patch_once
+    # It would copy every argument to the host, where they are, and back.
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda self, *copies: None
     numpy_type = functools.cache(interpreter._get_np_dtype)  # it builds a table at every call
     interpreter._get_np_dtype = lambda of: (
         np.dtype("u8") if of.scalar.is_ptr() else numpy_type(of.scalar)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vllm_dflash.model_executor.sizes import ladder, token_sizes
 
 if TYPE_CHECKING:
-    from vllm_dflash.model_executor.runner import Runner
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 ALIGNMENT = 16  # Triton compiles anew by whether each integer argument is a multiple of this
 
@@ -25,7 +25,7 @@ def variant_sizes(captured: int, most: int, experts: int, per_token: int) -> lis
     return sorted(set(sizes.values()), reverse=True)
 
 
-def compile_experts(runner: "Runner") -> None:
+def compile_experts(runner: "GPUModelRunner") -> None:
     config, model = runner.vllm_config, runner.model_config
     if not (model.is_moe and config.kernel_config.enable_jit_warmup):
         return

@@ -1,57 +1,52 @@
 """What an engine can run, given its model, attention back end and features."""
 
-from typing import TYPE_CHECKING
-
 from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.logger import init_logger
-from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from vllm_dflash.model_executor import sizes
-from vllm_dflash.model_executor.attention import paged
-from vllm_dflash.model_executor.attention.recurrence import recurrence_type
-from vllm_dflash.model_executor.attention.short_conv_state import ShortConvModelState
-from vllm_dflash.model_executor.attention.target import target_groups
+from vllm_dflash.model_executor.attention import backends
+from vllm_dflash.model_executor.attention.target_cache import target_groups
+from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
+from vllm_dflash.model_executor.models.recurrence import recurrence_type
+from vllm_dflash.settings import Settings
+from vllm_dflash.spec_decode.nodes import STEPWISE_BEAM
 from vllm_dflash.spec_decode.policy.plan import Limits
-from vllm_dflash.spec_decode.shapes import STEPWISE_BEAM
-
-if TYPE_CHECKING:
-    from vllm_dflash.model_executor.runner import Runner
 
 logger = init_logger(f"vllm.{__name__}")
 
 # Past these, rows cost too much for a tree's unlikely drafts to pay. An explicit `tree` gets more.
 TREE_REQUESTS, TREE_TOKENS = 32, 512
+BUILT_IN_PROCESSORS = 3  # biases, penalties and bad words
 
 
-def capture_obstacle(runner: "Runner") -> str | None:
-    """Why this engine must use vLLM's general step throughout."""
+def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
+    """Why this engine must use the fallback throughout."""
     config, model, state = runner.vllm_config, runner.model_config, runner.model_state
     parallel, sampler = runner.parallel_config, runner.sampler
     assert sampler is not None
     mode = runner.compilation_config.cudagraph_mode
     reasons = {
-        "vLLM's own speculator": runner.settings.delegated,
+        "vLLM's own speculator": settings.delegated,
         "batch invariance": envs.VLLM_BATCH_INVARIANT,  # our attention rounds in its own way
-        "LoRA": runner.lora_config is not None,
         "data or context parallelism": runner.dp_size > 1 or runner.use_dcp or runner.pcp_manager,
         "expert load balancing or micro-batches": parallel.enable_eplb or parallel.use_ubatching,
         "batch-sharded sampling": runner.batch_sharder is not None,
         "a cache connector": has_kv_transfer_group() or config.ec_transfer_config is not None,
         "auxiliary outputs": config.aux_output_config.enabled or sampler.return_sampling_mask,
-        "logits processors or checks": (
-            len(sampler.logits_processors) > 3 or sampler.compute_nans or sampler.trace_replay_state
-        ),
+        "a custom logits processor": len(sampler.logits_processors) > BUILT_IN_PROCESSORS,
+        "counting NaNs or replaying traces": sampler.compute_nans or sampler.trace_replay_state,
         "weight prefetching": config.offload_config.prefetch.offload_group_size > 0,
         "piecewise graphs alone": mode == CUDAGraphMode.PIECEWISE,
         "fast prefill": runner.cache_config.kv_sharing_fast_prefill,
         "the hidden states that this model keeps for its drafter": (
             hasattr(runner.model, "get_mtp_target_hidden_states")
-            and runner.settings.depth
+            and settings.depth
             and not runner.use_aux_hidden_state_outputs
         ),
         "this model's inputs": (
@@ -64,42 +59,35 @@ def capture_obstacle(runner: "Runner") -> str | None:
     for group in target_groups(runner):
         name = group.backend.get_name()
         if isinstance(group.kv_cache_spec, AttentionSpec):
-            support = group.get_metadata_builder().get_cudagraph_support(
-                config, group.kv_cache_spec
-            )
-            takes_any = support == AttentionCGSupport.ALWAYS
-            # A wrapped back end, such as chunked attention's, plans on the host.
-            takes_any &= group.backend.__name__ in (
-                "FlashAttentionBackend",
-                "TritonAttentionBackend",
-            )
+            backend = backends.backend_of(group.backend)
+            takes_any = backend is not None and backend.captures_ragged_batches(group, config)
         else:
             takes_any = recurrence_type(group) is not None
         reasons[f"the {name} back end"] = reasons.get(f"the {name} back end") or not takes_any
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def tree_obstacle(runner: "Runner") -> str | None:
+def tree_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
     if runner.compilation_config.pass_config.fuse_attn_quant:
         return "attention fused with quantisation"
     layers = runner.compilation_config.static_forward_context
     for group in target_groups(runner):
         for name in group.layer_names if isinstance(group.kv_cache_spec, AttentionSpec) else ():
-            if why := paged.obstacle(layers[name]):
+            if why := backends.obstacle(layers[name]):
                 return why
-            if (layers[name].sliding_window or runner.max_model_len) <= runner.settings.reach:
+            if (layers[name].sliding_window or runner.max_model_len) <= settings.reach:
                 return "a sliding window shorter than a draft"
     return None
 
 
-def find_limits(runner: "Runner") -> Limits:
-    config, settings = runner.vllm_config, runner.settings
+def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
+    config = runner.vllm_config
     request_sizes, token_sizes = sizes.request_sizes(config), sizes.token_sizes(config)
 
-    general = capture_obstacle(runner)
-    no_trees = general or (tree_obstacle(runner) if settings.tree else None)
-    if general:
-        logger.info_once("Verifying uniform chains on vLLM's own step, because of %s.", general)
+    fallback = capture_obstacle(runner, settings)
+    no_trees = fallback or (tree_obstacle(runner, settings) if settings.tree else None)
+    if fallback:
+        logger.info_once("Verifying uniform chains on vLLM's own step, because of %s.", fallback)
     elif no_trees:
         logger.info_once("Verifying chains, not trees, because of %s.", no_trees)
 
@@ -118,7 +106,7 @@ def find_limits(runner: "Runner") -> Limits:
         reach=settings.reach,
         max_requests=sizes.largest_batch(config),
         request_sizes=request_sizes,
-        token_sizes=() if general else token_sizes,
+        token_sizes=() if fallback else token_sizes,
         copy=settings.copy,
         tree_nodes=settings.tree if tree_requests and tree_tokens else 0,
         tree_requests=tree_requests,

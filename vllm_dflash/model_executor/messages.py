@@ -1,8 +1,9 @@
 """What the scheduler and the runner add to vLLM's messages."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_dflash.spec_decode.policy.plan import Forecast, Limits, Load, Plan
@@ -16,12 +17,27 @@ class Order:
 
     plan: Plan
     load: Load
-    captured: bool  # our captured step can run it; otherwise vLLM's general one does
+    captured: bool  # our captured step can run it; otherwise the fallback does
+    held: bool = False  # it drafts only once the grammars have said what text they force
 
 
 def order_of(output: SchedulerOutput) -> Order | None:
     """None for vLLM's warm-up steps, and until the scheduler knows the runner's limits."""
     return getattr(output, ORDER, None)
+
+
+class DraftTree(NamedTuple):
+    """The nodes that one request verifies, the root first and parents before children."""
+
+    tokens: list[int]
+    parents: list[int]
+
+
+@dataclass
+class TreeMasks(GrammarOutput):
+    """The bitmask has a line for each of a request's first `num_nodes` nodes."""
+
+    num_nodes: list[int]
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,15 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from vllm.logger import init_logger
 from vllm.v1.metrics import loggers
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.metrics.utils import create_metric_per_engine
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -19,7 +17,7 @@ COUNTERS = {
     "steps": "Steps in which some request decoded.",
     "steps_drafting_off": "Decoding steps that neither drafted nor verified drafts.",
     "steps_with_trees": "Decoding steps that verified trees.",
-    "steps_general": "Decoding steps that took vLLM's general step, not the captured one.",
+    "steps_general": "Decoding steps that took the fallback, which is vLLM's own step.",
     "steps_missed_graph": "Decoding steps that did not run wholly on full CUDA graphs.",
 }
 GAUGES = {
@@ -37,18 +35,15 @@ class StepStats(NamedTuple):
     rows: int
     depth: int
     tree: int
-    general: int
+    fallback: int
     missed_graph: int
     gain_permille: int  # 0 if unknown
 
-    # `SchedulerStats` is decoded by type, so it takes no new field. This table of integers does
-    # take new keys, and a front end that leaves them in looks up only its own.
-    def put(self, stats: SchedulerStats) -> None:
-        stats.num_kv_fetch_reqs_by_stage.update(zip(_KEYS, self, strict=True))
+    def put(self, table: dict[str, int]) -> None:
+        table.update(zip(_KEYS, self, strict=True))
 
     @classmethod
-    def take(cls, stats: SchedulerStats) -> "StepStats | None":
-        table = stats.num_kv_fetch_reqs_by_stage
+    def take(cls, table: dict[str, int]) -> "StepStats | None":
         return cls(*map(table.pop, _KEYS)) if _KEYS[0] in table else None
 
     def readings(self) -> dict[str, float]:
@@ -58,7 +53,7 @@ class StepStats(NamedTuple):
             "steps": 1,
             "steps_drafting_off": not self.depth and width == 1,
             "steps_with_trees": self.tree,
-            "steps_general": self.general,
+            "steps_general": self.fallback,
             "steps_missed_graph": self.missed_graph,
             "depth": self.depth,
             "width": width,
@@ -73,7 +68,10 @@ _KEYS = tuple(f"dflash_{name}" for name in StepStats._fields)
 class StepLogger(loggers.AggregateStatLoggerBase):
     """Takes our part out of each engine's statistics, so it must see them first."""
 
-    def __init__(self, vllm_config: "VllmConfig", others: list[Any]) -> None:
+    def __init__(
+        self, others: list[Any], table_of: Callable[[SchedulerStats], dict[str, int]]
+    ) -> None:
+        self.table_of = table_of
         self.prints = any(map(_prints, others))
         self.sums: defaultdict[int, Any] = defaultdict(Counter)
         self.gains: dict[int, float] = {}
@@ -99,7 +97,8 @@ class StepLogger(loggers.AggregateStatLoggerBase):
     def record(
         self, scheduler_stats: SchedulerStats | None, *_: Any, engine_idx: int = 0, **__: Any
     ) -> None:
-        if scheduler_stats is None or (step := StepStats.take(scheduler_stats)) is None:
+        step = scheduler_stats and StepStats.take(self.table_of(scheduler_stats))
+        if step is None:
             return
         readings = step.readings()
         for name, counter in self.counters.items():

@@ -9,7 +9,7 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 
 from vllm_dflash.model_executor.messages import Report, ReportedOutput
-from vllm_dflash.spec_decode.buffers import Verdict
+from vllm_dflash.spec_decode.buffers import TALLIES
 from vllm_dflash.spec_decode.kernels.arrange import unpack_forecast
 
 
@@ -55,8 +55,8 @@ class PendingOutput(AsyncModelRunnerOutput):
 
 def unpack_output(req_ids: list[str], packed: np.ndarray, report: Report) -> ReportedOutput:
     """From the host's copy of `Verdict.packed`."""
-    counts, verified, drafted = packed[:, : Verdict.TALLIES].T.tolist()
-    tokens = packed[:, Verdict.TALLIES : Verdict.TALLIES + max(counts)].tolist()
+    counts, verified, drafted = packed[:, :TALLIES].T.tolist()
+    tokens = packed[:, TALLIES : TALLIES + max(counts)].tolist()
     return ReportedOutput(
         req_ids=req_ids,
         sampled_token_ids=[row[:count] for row, count in zip(tokens, counts, strict=True)],

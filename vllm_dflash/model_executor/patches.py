@@ -1,14 +1,27 @@
-"""The places where vLLM has no hook. Each patch acts only under our method."""
+"""Every place where we change vLLM for want of a hook. Each checks what it replaces, and acts
+only under our method. vLLM loads this in every process, so its imports are inside the functions.
+"""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from vllm_dflash.options import METHOD
 
 _MARK = "patched_by_vllm_dflash"
+
+
+# Configuration and start-up.
+
+
+def declare_variable(name: str) -> None:
+    """Or vLLM reports our environment variable as a misspelling of one of its own."""
+    from vllm import envs
+
+    _expect(envs, "environment_variables", dict).setdefault(name, lambda: None)
 
 
 def finish_engine_configs_with(finish: Callable[[Any], None]) -> None:
@@ -54,25 +67,157 @@ def _add_step_logger() -> None:
     ) -> None:
         original(self, vllm_config, *a, **k)
         if settings_of(vllm_config) is not None:
-            self.stat_loggers.insert(0, StepLogger(vllm_config, self.stat_loggers))
+            self.stat_loggers.insert(0, StepLogger(self.stat_loggers, spare_table))
 
     _wrap(StatLoggerManager, "__init__", patch, expects="vllm_config")
 
 
 def refuse_method(reason: str) -> None:
     """For other vLLM versions, where the hook that registers a method may not exist."""
+
+    def refuse() -> None:
+        raise ValueError(reason)
+
+    _before_our_method(refuse)
+
+
+def warn_of_method(warning: str) -> None:
+    from vllm.logger import init_logger
+
+    _before_our_method(lambda: init_logger(f"vllm.{__name__}").warning("%s", warning))
+
+
+def _before_our_method(act: Callable[[], None]) -> None:
     from vllm.engine.arg_utils import EngineArgs
 
     def patch(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self.speculative_config) or getattr(self, "spec_method", None) == METHOD:
-            raise ValueError(reason)
+            act()
         return original(self, *args, **kwargs)
 
     _wrap(EngineArgs, "create_engine_config", patch, expects="self")
 
 
+def forget_model_classes() -> None:
+    """An earlier engine in this process may have left the stock class cached for a model."""
+    from vllm.model_executor.model_loader import utils
+
+    _expect(utils, "_MODEL_ARCH_BY_HASH", dict).clear()
+
+
+# The scheduler.
+
+
+def lend_executor(scheduler_class: type) -> None:
+    """Sets `executor` on our schedulers, which ask the workers for drafts in mid-step."""
+    from vllm.v1.engine.core import EngineCore
+
+    def patch(original: Callable[..., Any], self: Any) -> Any:
+        if isinstance(scheduler := self.scheduler, scheduler_class):
+            scheduler.executor = self.model_executor  # type: ignore[attr-defined]
+        return original(self)
+
+    for name in ("step", "step_with_batch_queue"):
+        _wrap(EngineCore, name, patch, expects="self")
+
+
+def never_pad_prompts(scheduler: Any) -> None:
+    """With a table here, vLLM does not pad a one-token prompt with made-up drafts."""
+    _replace(scheduler, "dynamic_sd_lookup", [0] * (scheduler.max_num_running_reqs + 1), type(None))
+
+
+def spare_table(stats: Any) -> dict[str, int]:
+    """Room for our figures in `SchedulerStats`, which is decoded by type and takes no new field.
+
+    This table takes new keys, and a front end that leaves them in looks up only its own.
+    """
+    return _expect(stats, "num_kv_fetch_reqs_by_stage", dict)
+
+
+# The model and its layers.
+
+
+def change_class(instance: Any, subclass: type) -> None:
+    """For the layers and attention implementations that vLLM builds with no say of ours."""
+    if type(instance) not in subclass.__bases__:
+        raise _unknown(type(instance), f"as the base of {subclass.__qualname__}")
+    instance.__class__ = subclass
+
+
+def capture_metadata_with(builder: Any, build: Callable[[Any], Any]) -> None:
+    _replace(builder, "build_for_cudagraph_capture", build, Callable)
+
+
+def limit_flash_splits(builder: Any, most: int) -> None:
+    if _expect(builder, "max_num_splits", int):
+        allowed = builder.attention_config.flash_attn_max_num_splits_for_cuda_graph
+        builder.max_num_splits = min(allowed, most)
+
+
+def forget_lora_mapping(manager: Any) -> None:
+    """We have overwritten the kernels' metadata, which vLLM keeps if its own batch repeats."""
+    _replace(manager, "_last_mapping", None, object)
+
+
+# The model runner.
+
+
+def share_workspace_with_drafter(runner: Any) -> None:
+    """The target's graphs are captured as the drafter's, and must not get a second workspace.
+
+    One is enough, since the two never run at once.
+    """
+    _replace(runner, "_draft_workspace_lane", 0, int)
+
+
+def replace_part(owner: Any, name: str, part: Any) -> None:
+    """Puts ours in place of a sampler or a graph manager, of whose class it must be."""
+    if not isinstance(part, type(_expect(owner, name, object))):
+        raise _unknown(type(owner), name)
+    setattr(owner, name, part)
+
+
+@contextmanager
+def drafts_sorted_first(runner: Any) -> Iterator[None]:
+    """vLLM sorts a prompt chunk of the full width ahead of requests that verify no drafts.
+
+    Mamba-like layers then take those for prompts too, and do not roll them back.
+    """
+    width = _expect(runner, "decode_query_len", int)
+    runner.decode_query_len = 1
+    try:
+        yield
+    finally:
+        runner.decode_query_len = width
+
+
+@contextmanager
+def layers_unseen_by(connector: Any) -> Iterator[None]:
+    """Attention layers that run meanwhile do not call this K/V connector."""
+    _replace(connector, "has_connector_metadata", lambda: False, Callable)
+    try:
+        yield
+    finally:
+        del connector.has_connector_metadata
+
+
 def _is_ours(speculative_config: Any) -> bool:
     return isinstance(speculative_config, dict) and speculative_config.get("method") == METHOD
+
+
+def _unknown(owner: Any, what: str) -> RuntimeError:
+    return RuntimeError(f"vllm-dflash does not recognise this vLLM's {owner.__name__}: {what}.")
+
+
+def _expect(owner: Any, name: str, kind: Any) -> Any:
+    if not hasattr(owner, name) or not isinstance(value := getattr(owner, name), kind):
+        raise _unknown(owner if inspect.ismodule(owner) else type(owner), name)
+    return value
+
+
+def _replace(owner: Any, name: str, value: Any, kind: Any) -> None:
+    _expect(owner, name, kind)
+    setattr(owner, name, value)
 
 
 def _wrap(owner: Any, name: str, patch: Callable[..., Any], *, expects: str) -> None:
@@ -80,7 +225,7 @@ def _wrap(owner: Any, name: str, patch: Callable[..., Any], *, expects: str) -> 
     if getattr(original, _MARK, False):
         return
     if original is None or expects not in inspect.signature(original).parameters:
-        raise RuntimeError(f"vllm-dflash does not recognise this vLLM's {owner.__name__}.{name}.")
+        raise _unknown(owner, name)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -1,137 +1,170 @@
-"""Our model runner: puts its parts together as vLLM loads, profiles and captures."""
+"""Our model runner: puts the parts together as vLLM starts, and sends each step down its path."""
 
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
-from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState
 
-from vllm_dflash.model_executor.attention.recurrent import adapt_builders
-from vllm_dflash.model_executor.dispatcher import Dispatcher
-from vllm_dflash.model_executor.drafting import Drafting
-from vllm_dflash.model_executor.forward import SharedGraphs
-from vllm_dflash.model_executor.general import GeneralStep
-from vllm_dflash.model_executor.graphs import Graphs
+from vllm_dflash.compat import recording_graphs
+from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.captured import CapturedRun
+from vllm_dflash.model_executor.fallback.connector import transferring
+from vllm_dflash.model_executor.fallback.graphs import SharedGraphs, plan_graphs_per_width
+from vllm_dflash.model_executor.fallback.runner import FallbackRunner
+from vllm_dflash.model_executor.fallback.sampler import MatchingSampler
+from vllm_dflash.model_executor.fallback.step import FallbackStep
 from vllm_dflash.model_executor.limits import find_limits
-from vllm_dflash.model_executor.sampling import MatchingSampler, compile_logprobs
+from vllm_dflash.model_executor.messages import DraftTree, order_of
+from vllm_dflash.model_executor.models.mamba2 import adapt_builders
+from vllm_dflash.model_executor.output import PendingOutput
+from vllm_dflash.model_executor.parts import Parts, make_parts
 from vllm_dflash.model_executor.sizes import largest_batch
-from vllm_dflash.model_executor.speculator import CopySpeculator, DrafterSpeculator
-from vllm_dflash.model_executor.step import CapturedStep
+from vllm_dflash.model_executor.speculator import DrafterSpeculator, StandIn
+from vllm_dflash.model_executor.tally import Tally
+from vllm_dflash.model_executor.target import TargetModel
 from vllm_dflash.settings import settings_of
-from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Mode
+from vllm_dflash.spec_decode.step.graphs import Graphs
+from vllm_dflash.spec_decode.step.logprobs import compile_logprobs
+from vllm_dflash.spec_decode.step.step import CapturedStep
 
 
-class Runner(Dispatcher):
+class Runner(FallbackRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         settings = settings_of(vllm_config)
         assert settings is not None
-        self.settings = settings
-        self.drafting: Drafting | None = None  # None while vLLM's own speculator drafts
+        self.settings, self.tally = settings, Tally()
+        self.parts: Parts | None = None  # None while vLLM's own speculator drafts
+        # Both None if every step takes the fallback.
+        self.step: CapturedStep | None = None
+        self.target: TargetModel | None = None
+        self.run: CapturedRun | None = None  # between `execute_model` and `sample_tokens`
+
+    # Start-up, in order.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.device.type == "cuda":  # the emulator compiles nothing
             compile_logprobs(self.vocab_size, self.dtype, self.device)
-        speculator, settings, spec = self.speculator, self.settings, self.speculative_config
-        if not isinstance(speculator, CopySpeculator):
-            return
-        assert self.sampler is not None and spec is not None
-        # The target's graphs are captured along with the drafter's, and must not get a second
-        # workspace. One is enough: the two never run at once.
-        self._draft_workspace_lane = 0
-        self.rejection_sampler = MatchingSampler(self.sampler, spec, self.device)
-        states = self.req_states
-        batch = Batch(states.num_computed_tokens.gpu, states.all_token_ids.gpu, self.vocab_size)
-        samples = settings.options.policy == "auto" or spec.draft_sample_method == "probabilistic"
-        self.drafting = Drafting(
-            batch,
-            speculator.make_proposer(batch),
-            states.draft_tokens,
-            self.sampler.sampling_states,
-            block=settings.block,
-            copy=settings.copy,
-            follow_noise=samples and not self.model_config.use_fp64_gumbel,
-            whole_trees=settings.options.tree != "auto",
-        )
-        speculator.on_capture, speculator.on_commit = self._capture, self._commit
-        speculator.on_profile = self._profile
+        if isinstance(self.speculator, StandIn):
+            self.speculator.listener = self
+            self.parts = make_parts(self, self.speculator, self.settings)
+            matching = MatchingSampler(self.sampler, self.speculative_config, self.device)
+            patches.replace_part(self, "rejection_sampler", matching)
+            patches.share_workspace_with_drafter(self)
+
+    def profile_drafter(self, aux_hidden_states: list[Tensor]) -> None:
+        """Compile the drafter, and show vLLM the memory that a long prompt needs in it."""
+        assert self.parts is not None
+        drafting = self.parts.drafting
+        drafting.idle()
+        drafting.learn(torch.cat(aux_hidden_states, dim=-1), self.input_buffers.query_start_loc)
+        if self.settings.depth:
+            num_reqs = largest_batch(self.vllm_config)
+            if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+                num_reqs = min(num_reqs, 2)  # a large batch's memory is counted with its graph
+            drafting.draft(num_reqs, Mode(self.settings.depth))
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         adapt_builders(self.attn_groups)
-        self.limits = find_limits(self)
-        self.menu = make_policy(self.settings.options, self.limits)  # asked only what to capture
-        speculator = self.speculator
-        if isinstance(speculator, DrafterSpeculator):
-            speculator.cache.bind(speculator.attn_groups, self.block_tables)
-        if self.drafting is not None:
-            assert isinstance(speculator, CopySpeculator)
-            graphs = Graphs(self.vllm_config, self.device)
-            width = speculator.feature_width(self.model, self.model_config.get_hidden_size())
-            self.general = GeneralStep(self, self.drafting, self.limits, graphs, width)
-            if self.limits.token_sizes:
-                self.step = CapturedStep(self, self.drafting, self.general)
-                self.cudagraph_manager = SharedGraphs(self.step.forward, graphs)
-                return
-        self._plan_graphs_per_width()
-
-    def _plan_graphs_per_width(self) -> None:
-        config, widths = self.vllm_config, self.menu.widths()
-        # Data-parallel ranks choose their own widths, so they need graphs that take any.
-        support = get_attn_cg_support(self.attn_groups, config).min_cg_support
-        ragged = self.dp_size > 1 and support == AttentionCGSupport.ALWAYS
-        self.cudagraph_manager = ModelCudaGraphManager(
-            config,
-            self.device,
-            self.compilation_config.cudagraph_mode,
-            {self.decode_query_len: self.max_num_reqs} if ragged else widths,
-            lora_capture_cases=self.lora_capture_cases,
-            varlen_decode=ragged,
-            ubatch_runner=self.ubatch_runner,
-        )
-        speculator: Any = self.speculator
-        if (first := getattr(speculator, "prefill_cudagraph_manager", None)) is not None:
-            # Its first pass runs over the target's rows.
-            lens = self.cudagraph_manager.decode_max_reqs
-            speculator.prefill_cudagraph_manager = type(first)(
-                config, self.device, first.cudagraph_mode, lens, varlen_decode=ragged
+        self.limits = limits = find_limits(self, self.settings)
+        self.policy = make_policy(self.settings.options, limits)  # asked only what to capture
+        if isinstance(self.speculator, DrafterSpeculator):
+            self.speculator.cache.bind(self.speculator.attn_groups, self.block_tables)
+        if (parts := self.parts) and limits.token_sizes:
+            self.target = TargetModel(self, parts.drafting.batch, limits)
+            self.step = CapturedStep(
+                self.target, parts.drafting, parts.sampler, parts.hidden_states, limits
             )
+            patches.replace_part(self, "cudagraph_manager", SharedGraphs(self, self.step))
+        else:
+            plan_graphs_per_width(self, self.policy.widths())
+        if parts:
+            graphs = self.step.graphs if self.step else Graphs()
+            aux = parts.hidden_states.aux
+            self.fallback = FallbackStep(self, parts.drafting, limits, graphs, aux)
 
-    def _capture(self) -> None:
-        assert self.general is not None
-        self.general.graphs.capture((self.step or self.general).calls(self.menu))
+    def capture_graphs(self) -> None:
+        assert self.fallback is not None
+        drafting, policy = self.fallback.drafting, self.policy
+        drafting.idle()
+        calls = self.step.calls(policy) if self.step else drafting.calls(self.limits, policy)
+        with recording_graphs(self.vllm_config, self.device) as record:
+            self.fallback.graphs.capture(chain(calls, self.fallback.calls()), record)
 
     def profile_cudagraph_memory(self) -> int:
         try:
             return super().profile_cudagraph_memory()
         finally:  # they point into a cache that is gone
-            self.step = self.general = None
+            self.step = self.target = self.fallback = None
             if isinstance(self.speculator, DrafterSpeculator):
                 self.speculator.cache.groups.clear()
             torch.accelerator.empty_cache()
 
-    def _profile(self, features: list[Tensor]) -> None:
-        """Compile the drafter, and show vLLM the memory that a long prompt needs in it."""
-        assert self.drafting is not None
-        self.drafting.idle()
-        self.drafting.learn(torch.cat(features, dim=-1), self.input_buffers.query_start_loc)
-        if self.settings.depth:
-            requests = largest_batch(self.vllm_config)
-            if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
-                requests = min(requests, 2)  # a large batch's memory is counted with its graph
-            self.drafting.draft(requests, Mode(self.settings.depth))
+    # A step.
 
-    def _commit(self, features: list[Tensor], batch: InputBatch, num_sampled: Tensor) -> None:
-        assert self.general is not None
-        self.general.commit(features, batch.num_tokens, num_sampled)
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        self.order = order = order_of(scheduler_output)
+        if order is None or not order.captured:
+            return super().execute_model(scheduler_output, *args, **kwargs)
+        assert self.step is not None and self.target is not None
+        self.finish_requests(scheduler_output)
+        self.free_states(scheduler_output)
+        self.add_requests(scheduler_output)
+        self.update_requests(scheduler_output)
+        self.block_tables.apply_staged_writes()
+        self.run = CapturedRun(self.step, self.target, self.req_states, scheduler_output, order)
+        if not order.held:
+            self.run.launch()
+        return None
+
+    @torch.inference_mode()
+    def draft_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
+        assert self.run is not None
+        return self.run.launch(forced)
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: Any) -> PendingOutput | None:
+        run, self.run = self.run, None
+        pending = run.finish(grammar_output) if run else super().sample_tokens(grammar_output)
+        if pending is None or (order := self.order) is None:
+            return pending
+        return PendingOutput(lambda: self.tally.count(order, pending.get_output()), pending)
+
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        if self.parts and (new := scheduler_output.scheduled_new_reqs):
+            index = self.req_states.req_id_to_index
+            self.parts.rulebook.add((index[each.req_id], each.sampling_params) for each in new)
+
+    def prepare_inputs(
+        self, scheduler_output: SchedulerOutput, state: BatchReqState, shape: Any, *args: Any
+    ) -> InputBatch:
+        """Only the fallback calls this."""
+        replays = shape.cg_mode == CUDAGraphMode.FULL
+        if replays and self.step and self.target and (recurrence := self.target.recurrence):
+            batch = state.req_ids, state.idx_mapping_np, state.num_scheduled_tokens
+            recurrence.before(scheduler_output, *batch)
+            recurrence.serve_fallback(self.step.rows)
+        return super().prepare_inputs(scheduler_output, state, shape, *args)
+
+    def commit_fallback(
+        self, aux_hidden_states: list[Tensor], num_tokens: int, num_sampled: Tensor, metadata: Any
+    ) -> None:
+        assert self.fallback is not None
+        drafts = isinstance(self.speculator, DrafterSpeculator)
+        with transferring(self.speculator.cache.layers if drafts else (), metadata):
+            self.fallback.commit(aux_hidden_states, num_tokens, num_sampled)
 
     def shutdown(self) -> None:
-        self.step = self.general = self.drafting = None
+        self.step = self.target = self.fallback = self.parts = self.run = None
         super().shutdown()

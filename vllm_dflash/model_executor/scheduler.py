@@ -6,22 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
+from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.features import decoding_obstacle, prompt_needs_vllm
+from vllm_dflash.model_executor.grammars import Grammars
 from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
 from vllm_dflash.model_executor.metrics import StepStats
 from vllm_dflash.settings import settings_of
+from vllm_dflash.spec_decode.nodes import lookahead_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome, Plan, Policy
 from vllm_dflash.spec_decode.policy.shapes import reserved
 from vllm_dflash.spec_decode.policy.watch import AcceptanceWatch
-from vllm_dflash.spec_decode.shapes import lookahead_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -32,6 +34,8 @@ WATCHED, WATCH_PERIOD = 256, 4096  # of the steps that draft; watching one takes
 
 
 class Scheduler(scheduler.Scheduler):
+    executor: Any  # see `patches.lend_executor`
+
     def __new__(cls, vllm_config: "VllmConfig", *args: Any, **kwargs: Any) -> "Scheduler":
         # vLLM settles `async_scheduling` only after the scheduler's class has to be named.
         is_async = vllm_config.scheduler_config.async_scheduling
@@ -46,40 +50,46 @@ class Scheduler(scheduler.Scheduler):
         self.limits: Limits | None = None
         self.speculation: Policy | None = None
         self.plan = Plan()
+        self.squeezed = False  # the cache has no room for the policy's plan
         self.decoding: list[Request] = []
-        self.general: set[str] = set()  # requests that never take the captured step
-        self.general_prompts: set[str] = set()  # those whose prompts do not
+        self.on_fallback: set[str] = set()  # requests that never take the captured step
+        self.prompts_on_fallback: set[str] = set()  # those whose prompts do not
+        self.with_grammar: set[str] = set()
+        vocab_size = self.vllm_config.model_config.get_vocab_size()
+        self.grammars = Grammars(self.structured_output_manager, vocab_size)
         self.finished_at: float | None = None
         self.watch = AcceptanceWatch()
         self.drafted_steps = 0
         self.step_stats: StepStats | None = None  # until `make_stats` sends them
-        # With a table here, vLLM does not pad a one-token prompt with made-up drafts.
-        self.dynamic_sd_lookup = [0] * (self.max_num_running_reqs + 1)
+        patches.never_pad_prompts(self)
+        patches.lend_executor(Scheduler)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        if obstacle := decoding_obstacle(request, self.vllm_config.model_config):
-            self.general.add(request.request_id)
-            logger.info_once("Steps with a request that sets %s verify uniform chains.", obstacle)
+        if field := decoding_obstacle(request):
+            self.on_fallback.add(request.request_id)
+            logger.info_once("Steps with a request that sets %s take vLLM's own step.", field)
         if prompt_needs_vllm(request):
-            self.general_prompts.add(request.request_id)
+            self.prompts_on_fallback.add(request.request_id)
+        if request.use_structured_output:
+            self.with_grammar.add(request.request_id)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self.general -= self.finished_req_ids - self.requests.keys()
-        self.general_prompts -= self.finished_req_ids - self.requests.keys()
+        # An id may be in use again by now. Nothing here may walk the waiting requests.
+        if gone := {req_id for req_id in self.finished_req_ids if req_id not in self.requests}:
+            for marked in (self.on_fallback, self.prompts_on_fallback, self.with_grammar):
+                marked -= gone
         self.decoding = [request for request in self.running if not request.is_prefill_chunk]
         if self.speculation is not None:
-            self.plan = self.speculation.plan(self._load(0, self._has_general(self.decoding)))
+            self.plan = self.speculation.plan(self._load(0, uniform=False))
             self._reserve()
         return super().schedule(*args, **kwargs)
-
-    def _has_general(self, requests: list[Request]) -> bool:
-        return bool(self.general) and any(r.request_id in self.general for r in requests)
 
     def _load(self, prefill: int, uniform: bool) -> Load:
         ids = [request.request_id for request in self.decoding]
         context = sum([request.num_computed_tokens for request in self.decoding])
-        return Load(ids, context, prefill, uniform)
+        uniform = uniform or not self.on_fallback.isdisjoint(ids)
+        return Load(ids, context, prefill, uniform, len(self.with_grammar.intersection(ids)))
 
     def _reserve(self) -> None:
         """Give each decoding request a placeholder for every draft that it may accept."""
@@ -89,44 +99,92 @@ class Scheduler(scheduler.Scheduler):
             for request in self.decoding:
                 request.spec_token_ids = request.spec_token_ids[: plan.width - 1]
             return
-        placeholders = [-1] * reserved(plan, limits)
+        drafts, lookahead = reserved(plan, limits), lookahead_of(plan, limits.block, limits.reach)
+        self.squeezed = not self.decoding or not self._could_fit(1 + drafts + lookahead)
+        placeholders = [] if self.squeezed else [-1] * drafts
         for request in self.decoding:
             request.spec_token_ids = placeholders
-        if self.general and not self.scheduler_config.async_scheduling:
-            # The grammar's masks would be made before the step has drafted.
-            for request in self.decoding:
-                if request.use_structured_output:
-                    request.spec_token_ids = []
-        self.num_lookahead_tokens = lookahead_of(plan, limits.block, limits.reach)
+        self.num_lookahead_tokens = 0 if self.squeezed else lookahead
+
+    def _could_fit(self, num_tokens: int) -> bool:
+        """Whether the longest request could take this many more, if all others made way.
+
+        vLLM's smallest cache has no room for a tree, and the request would preempt itself for ever.
+        """
+        manager, groups = self.kv_cache_manager, self.kv_cache_config.kv_cache_groups
+        needed = sum([-(-num_tokens // group.block_size) for group in groups])
+        if manager.block_pool.get_num_free_blocks() >= needed:
+            return True
+        longest = max(self.decoding, key=lambda request: request.num_computed_tokens)
+        tables = manager.get_block_ids(longest.request_id)
+        held = sum(len(blocks) - blocks.count(0) for blocks in tables)
+        return held + needed < manager.block_pool.num_gpu_blocks
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
-        depth = 0
+        order = None
         if self.speculation is not None and output.total_num_scheduled_tokens:
-            depth = self._settle(output, self.speculation).depth
+            order = self._settle(output, self.speculation)
+            setattr(output, ORDER, order)
         if self.settings.delegated:
-            self._order_drafts(output, depth)
+            self._order_drafts(output, order.plan.depth if order else 0)
         super()._update_after_schedule(output)
         if self.settings.delegated and output.skip_drafts:  # there may be none to verify next
             for request_id in output.num_scheduled_tokens:
                 self.requests[request_id].spec_token_ids = []
+        if order and not self.settings.delegated:
+            # This makes vLLM fetch chains for the grammars. The captured step sends trees itself.
+            drafted = not self.with_grammar.isdisjoint(output.scheduled_spec_decode_tokens)
+            output.has_structured_output_spec_decode = drafted and not order.captured
 
-    def _settle(self, output: SchedulerOutput, policy: Policy) -> Plan:
+    def _settle(self, output: SchedulerOutput, policy: Policy) -> Order:
         limits, scheduled = self.limits, output.num_scheduled_tokens
         assert limits is not None
-        new = {request.req_id for request in output.scheduled_new_reqs}
         self.decoding = [r for r in self.decoding if r.request_id in scheduled]
         prefill = output.total_num_scheduled_tokens
         prefill -= sum([scheduled[request.request_id] for request in self.decoding])
         largest = limits.token_sizes[-1] if limits.token_sizes else 0
-        captured = len(self.decoding) + prefill <= largest and self.general.isdisjoint(scheduled)
-        if captured and self.general_prompts:
-            reading = self.general_prompts.intersection(scheduled)
+        captured = len(self.decoding) + prefill <= largest and self.on_fallback.isdisjoint(
+            scheduled
+        )
+        if captured and self.prompts_on_fallback:
+            new = {request.req_id for request in output.scheduled_new_reqs}
+            reading = self.prompts_on_fallback.intersection(scheduled)
             captured = not any(r in new or self.requests[r].is_prefill_chunk for r in reading)
         crowded = self.plan.tree and len(scheduled) > limits.tree_requests
         load = self._load(prefill, crowded or not captured)
-        plan = policy.fit(self.plan, load)
-        setattr(output, ORDER, Order(plan, load, captured and plan.rows + prefill <= largest))
-        return plan
+        plan = Plan(rows=len(self.decoding)) if self.squeezed else policy.fit(self.plan, load)
+        captured = captured and plan.rows + prefill <= largest
+        drafts = plan.proposes and plan.rows > len(self.decoding)
+        return Order(plan, load, captured, held=captured and drafts and load.grammars > 0)
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
+        """vLLM calls this once the grammars have read the output of the step before."""
+        output, order = scheduler_output, order_of(scheduler_output)
+        if order is None or not order.captured:
+            if (
+                output.has_structured_output_spec_decode
+                and not self.scheduler_config.async_scheduling
+            ):
+                self.update_draft_token_ids_in_output(self.executor.take_draft_token_ids(), output)
+            return super().get_grammar_bitmask(output)
+        if not output.has_structured_output_requests:
+            return None
+        requests = [
+            request
+            for req_id in output.num_scheduled_tokens
+            if (request := self.requests.get(req_id))
+            and request.use_structured_output
+            and not request.is_prefill_chunk
+        ]
+        trees, most = {}, 1
+        if order.held:
+            forced = {
+                request.request_id: self.grammars.forced_text(request) for request in requests
+            }
+            trees = self.executor.collective_rpc("draft_for_grammars", args=(forced,))[0]
+            # One thread makes a request's masks, so it must not get far more rows than were priced.
+            most = max(2 * order.plan.rows // len(order.load.requests), self.num_spec_tokens + 1)
+        return self.grammars.masks(requests, trees, most)
 
     def _order_drafts(self, output: SchedulerOutput, depth: int) -> None:
         """Tell vLLM's speculator how deep to draft for the next step."""
@@ -194,7 +252,7 @@ class Scheduler(scheduler.Scheduler):
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)
         if stats is not None and self.step_stats is not None:
-            self.step_stats.put(stats)
+            self.step_stats.put(patches.spare_table(stats))
             self.step_stats = None
         return stats
 

@@ -43,7 +43,9 @@ def largest_batch(config: "VllmConfig") -> int:
 def token_sizes(config: "VllmConfig") -> tuple[int, ...]:
     """Those of the finished config, or ours if it has none, as without graphs."""
     chosen = config.compilation_config.prefill_cudagraph_capture_token_sizes
-    return tuple(chosen or default_token_sizes(config))
+    # vLLM cuts the user's sizes down to its largest step only if it captures graphs.
+    most = config.scheduler_config.max_num_batched_tokens
+    return tuple(sorted({min(size, most) for size in chosen or default_token_sizes(config)}))
 
 
 def request_sizes(config: "VllmConfig") -> tuple[int, ...]:

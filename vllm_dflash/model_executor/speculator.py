@@ -1,7 +1,6 @@
 """What vLLM sees in place of a speculator. It loads the drafter; the runner does the drafting."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,34 +15,42 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
 
 from vllm_dflash.model_executor.attention.draft_cache import DraftCache
 from vllm_dflash.spec_decode.batch import Batch
-from vllm_dflash.spec_decode.proposers.base import Proposer
+from vllm_dflash.spec_decode.proposers.base import DraftModel, DraftSource
 from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
 from vllm_dflash.spec_decode.proposers.dspark import DSparkProposer
 from vllm_dflash.spec_decode.proposers.eagle import EagleProposer
+from vllm_dflash.spec_decode.rules import Rules
 
 
-class CopySpeculator(BaseSpeculator):
-    """Needs no model. Hands vLLM's calls on to the runner's hooks."""
+class Listener(Protocol):
+    """Takes the calls that vLLM makes to a speculator."""
 
-    on_capture: Callable[[], None]
-    on_commit: Callable[[list[Tensor], InputBatch, Tensor], None]
-    on_profile: Callable[[list[Tensor]], None]
+    def capture_graphs(self) -> None: ...
 
-    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
-        shape = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
-        self.draft_tokens = torch.zeros(shape, dtype=torch.int64, device=device)
+    def profile_drafter(self, aux_hidden_states: list[Tensor]) -> None: ...
 
-    def make_proposer(self, batch: Batch) -> Proposer | None:
+    def commit_fallback(
+        self, aux_hidden_states: list[Tensor], num_tokens: int, num_sampled: Tensor, metadata: Any
+    ) -> None: ...
+
+
+class StandIn(BaseSpeculator):
+    """The base of both our speculators."""
+
+    listener: Listener
+
+    def make_proposer(self, batch: Batch, rules: Rules) -> DraftSource | None:
         return None
 
-    def feature_width(self, target: nn.Module, hidden_size: int) -> int:
+    def aux_hidden_size(self, target: nn.Module, hidden_size: int) -> int:
+        """The width of the target's hidden states that the drafter reads."""
         return hidden_size
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         pass
 
     def capture(self) -> None:
-        self.on_capture()
+        self.listener.capture_graphs()
 
     def propose(  # type: ignore[override]
         self,
@@ -59,15 +66,25 @@ class CopySpeculator(BaseSpeculator):
         **kwargs: Any,
     ) -> Tensor:
         """Proposes nothing: the next step makes its own drafts."""
-        features = aux_hidden_states or [last_hidden_states]
+        states = aux_hidden_states or [last_hidden_states]
         if is_profile:
-            self.on_profile(features)
+            self.listener.profile_drafter(states)
         elif not dummy_run:
-            self.on_commit(features, input_batch, num_sampled)
+            self.listener.commit_fallback(
+                states, input_batch.num_tokens, num_sampled, attn_metadata
+            )
         return self.draft_tokens[: input_batch.num_reqs]
 
 
-class DrafterSpeculator(CopySpeculator, DraftModelSpeculator):
+class CopySpeculator(StandIn):
+    """For a target with no drafter."""
+
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        shape = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
+        self.draft_tokens = torch.zeros(shape, dtype=torch.int64, device=device)
+
+
+class DrafterSpeculator(StandIn, DraftModelSpeculator):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         DraftModelSpeculator.__init__(self, vllm_config, device)
         self.use_draft_logits = False  # matching needs none
@@ -81,17 +98,23 @@ class DrafterSpeculator(CopySpeculator, DraftModelSpeculator):
         self.supports_mm_inputs = False
         self.cache = DraftCache(self.vllm_config, self.model, self.draft_attn_layer_names)
 
-    def make_proposer(self, batch: Batch) -> Proposer:
-        common = self.model, self.cache, batch, self.max_num_tokens
+    def make_proposer(self, batch: Batch, rules: Rules) -> DraftSource:
         spec: Any = self.speculative_config
+        dtype, head = self.draft_model_config.dtype, getattr(self.model, "lm_head", None)
+        head_dtype = getattr(head, "params_dtype", dtype)
+        # A batch is padded for drafting, so it can have more rows than the largest step.
+        max_num_tokens = max(
+            self.max_num_tokens, batch.max_num_reqs * (spec.num_speculative_tokens + 1)
+        )
+        drafter = DraftModel(self.model, self.cache, dtype, head_dtype, max_num_tokens)
         if self.method not in ("dflash", "dspark"):
-            like = torch.empty(self.hidden_size, dtype=self.dtype, device=self.device)
-            return EagleProposer(*common, like, spec.uses_aux_hidden_states)
+            taps = spec.uses_aux_hidden_states
+            return EagleProposer(drafter, batch, rules, self.hidden_size, taps)
         kind = DSparkProposer if hasattr(self.model.model, "markov_head") else DFlashProposer
         mask_token = get_parallel_drafting_token_id(self.draft_model_config.hf_config)
-        return kind(*common, mask_token, spec.speculator_config.sample_from_anchor)
+        return kind(drafter, batch, rules, mask_token, spec.speculator_config.sample_from_anchor)
 
-    def feature_width(self, target: Any, hidden_size: int) -> int:
+    def aux_hidden_size(self, target: Any, hidden_size: int) -> int:
         if not self.speculative_config.uses_aux_hidden_states:
             return hidden_size
         taps = get_eagle3_aux_layers_from_config(self.speculative_config)

@@ -45,6 +45,7 @@ class Tally:
         total: Counter[str] = sum(self.plans.values(), Counter())
         return {
             "steps": total["steps"],
+            "captured": sum(sums["steps"] for key, sums in self.plans.items() if key[-1]),
             "missed_graph": total["missed_graph"],
             "device_ms": round(total["draft_ms"] + total["verify_ms"], 1),
             "widths": {drafts + 1: count for drafts, count in sorted(self.verified.items())},

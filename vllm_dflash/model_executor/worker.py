@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_dflash import emulator
 from vllm_dflash.model_executor.experts import compile_experts
+from vllm_dflash.model_executor.messages import DraftTree
 from vllm_dflash.model_executor.runner import Runner
 from vllm_dflash.model_executor.tally import Tally
 
@@ -22,6 +23,10 @@ class Worker(Base):
     def _compile_or_warm_up_model(self) -> Any:
         compile_experts(self.model_runner)
         return super()._compile_or_warm_up_model()
+
+    def draft_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
+        """The scheduler's call in the middle of a step: see `CapturedRun.launch`."""
+        return self.model_runner.draft_for_grammars(forced)
 
     def speculation_summary(self) -> dict[str, Any]:
         """What has run since the last call. For `collective_rpc`."""

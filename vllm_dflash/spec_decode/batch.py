@@ -5,65 +5,118 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils.math_utils import round_up
-from vllm.utils.torch_utils import async_tensor_h2d
+
+from vllm_dflash.compat import async_tensor_h2d
 
 NO_WINDOW = 1 << 30
+# The bits of `Batch.steered`: what changes a request's logits before its temperature does.
+PENALTIES, LISTS, GRAMMAR = 1, 2, 4
 
 
 class Header(NamedTuple):
-    requests: int = 0
-    tokens: int = 0  # padded; 0 if vLLM lays out this step's rows
+    """The values that hold for a whole step."""
+
+    num_reqs: int = 0
     budget: int = 0  # drafts to verify, over all requests
     width: int = 1
     window: int = NO_WINDOW
     copy: int = 0
     tree: int = 0
-    max_len: int = 1
+    forced: int = 0  # some grammar forces text
+    max_model_len: int = 1
 
 
-class Fields:
-    """Named views of one int32 buffer. Each has an entry per batch position."""
+class RequestState(NamedTuple):
+    """What lasts from step to step, by `req_idx`. These are the engine's own tensors."""
 
-    COUNT = 11
+    num_computed_tokens: Tensor
+    all_token_ids: Tensor  # [max_num_reqs, max_model_len], the last sampled token included
+    total_len: Tensor
+    last_sampled_tokens: Tensor
 
-    def __init__(self, buffer: Tensor) -> None:
-        fields = buffer.view(self.COUNT, -1)
-        self.row = fields[0]  # the request's row in vLLM's state and block tables
-        self.fixed = fields[1]  # tokens that are not drafts
-        self.reach = fields[2]  # how deep its drafts may go; 0 for none
-        self.emits = fields[3]  # 0 for a prompt chunk that is not the last
-        self.top_k = fields[4]
-        self.temperature, self.draft_temperature, self.top_p, self.min_p = fields[5:9].view(
-            torch.float32
+
+class Batch(NamedTuple):
+    """The step's requests on the device, those with drafts first. Kernels take it whole."""
+
+    # `Header`, each in a tensor of one element.
+    num_reqs: Tensor
+    budget: Tensor
+    width: Tensor
+    window: Tensor
+    copy: Tensor
+    tree: Tensor
+    forced: Tensor
+    max_model_len: Tensor
+    # By position in the batch.
+    idx_mapping: Tensor  # its `req_idx`
+    num_fixed: Tensor  # tokens that are not drafts
+    reach: Tensor  # how deep its drafts may go; 0 for none
+    emits: Tensor  # 0 for a prompt chunk that is not the last
+    steered: Tensor
+    lora_slot: Tensor  # -1 for no adapter
+    top_k: Tensor
+    temperature: Tensor
+    draft_temperature: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    seeds: Tensor
+    # `RequestState`.
+    num_computed_tokens: Tensor
+    all_token_ids: Tensor
+    total_len: Tensor
+    last_sampled_tokens: Tensor
+    text_stride: int
+    vocab_size: int
+
+    @property
+    def max_num_reqs(self) -> int:
+        return len(self.num_computed_tokens)
+
+    @property
+    def device(self) -> torch.device:
+        return self.num_computed_tokens.device
+
+
+_INTS = ("idx_mapping", "num_fixed", "reach", "emits", "steered", "lora_slot", "top_k")
+_FLOATS = ("temperature", "draft_temperature", "top_p", "min_p")
+_COLUMNS = len(_INTS) + len(_FLOATS) + 2  # a seed takes two
+
+
+def _views(buffer: Tensor) -> dict[str, Tensor]:
+    header, body = buffer.tensor_split([len(Header._fields)])
+    ints, floats, seeds = body.view(_COLUMNS, -1).split([len(_INTS), len(_FLOATS), 2])
+    return {
+        **dict(zip(Header._fields, header[:, None], strict=True)),
+        **dict(zip(_INTS, ints, strict=True)),
+        **dict(zip(_FLOATS, floats.view(torch.float32), strict=True)),
+        "seeds": seeds.flatten().view(torch.int64),
+    }
+
+
+class BatchWriter:
+    """Owns a `Batch`, which never moves since graphs read it, and its copy on the host."""
+
+    def __init__(self, state: RequestState, vocab_size: int) -> None:
+        aligned = -(-len(state.num_computed_tokens) // 4) * 4
+        host = torch.zeros(
+            len(Header._fields) + _COLUMNS * aligned, dtype=torch.int32, device="cpu"
         )
-        self.seed = fields[9:].flatten().view(torch.int64)
-
-
-class Batch(Fields):
-    """The device's copy. Graphs read it, so it never moves. Requests with drafts come first."""
-
-    HEADER = 16
-
-    def __init__(self, computed: Tensor, text: Tensor, vocab_size: int) -> None:
-        self.computed = computed  # [rows] tokens in the cache
-        self.text = text  # [rows, max_len] prompt and output, the last sampled token included
-        self.vocab_size = vocab_size
-        self.max_requests = len(computed)
-        self.device = computed.device
-        size = self.HEADER + self.COUNT * round_up(self.max_requests, 4)
-        self._device = torch.zeros(size, dtype=torch.int32, device=self.device)
-        super().__init__(self._device[self.HEADER :])
-        self.requests, self.tokens, self.budget, self.width = self._device[:4, None]
-        self.window, self.copy, self.tree, self.max_len = self._device[4:8, None]
-        host = torch.zeros(size, dtype=torch.int32, device="cpu")
         self._host = host.numpy()
-        self._fields = {k: v.numpy() for k, v in vars(Fields(host[self.HEADER :])).items()}
+        self._fields = {name: view.numpy() for name, view in _views(host).items()}
+        # Padding is sampled too, and filters of 0 are not valid.
+        self._fields["top_k"][:], self._fields["top_p"][:] = vocab_size, 1.0
+        self._buffer = host.to(state.num_computed_tokens.device, copy=True)
+        self.batch = Batch(
+            **_views(self._buffer),
+            **state._asdict(),
+            text_stride=state.all_token_ids.stride(0),
+            vocab_size=vocab_size,
+        )
 
-    def upload(self, header: Header, **fields: np.ndarray | list[int]) -> None:
+    def upload(self, header: Header, **fields: np.ndarray | list[int] | int) -> None:
         self._host[: len(header)] = header
         for name, values in fields.items():
-            self._fields[name][: header.requests] = values
-        for name in ("fixed", "reach"):  # what makes a padded position idle
-            self._fields[name][header.requests :] = 0
-        async_tensor_h2d(self._host, out=self._device)
+            self._fields[name][: header.num_reqs] = values
+        for name in ("num_fixed", "reach", "steered"):  # what makes a padded position idle
+            self._fields[name][header.num_reqs :] = 0
+        async_tensor_h2d(self._host, out=self._buffer)

@@ -1,81 +1,138 @@
-"""The device buffers that the phases of a step hand to each other."""
+"""The device buffers that the stages of a step hand to each other. Kernels take them whole."""
 
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.v1.worker.gpu.input_batch import InputBuffers
 
-from vllm_dflash.spec_decode.shapes import NODES, POOL
+from vllm_dflash.spec_decode.nodes import NODES, POOL
+
+TALLIES = 3  # the counts that begin each line of `Verdict.packed`
 
 
-@dataclass(frozen=True)
-class PageTable:
+def _zeros(device: torch.device) -> partial[Tensor]:
+    return partial(torch.zeros, dtype=torch.int32, device=device)
+
+
+class PageTable(NamedTuple):
     """Where one K/V cache group keeps each request's tokens."""
 
-    blocks: Tensor  # [rows, blocks]
+    blocks: Tensor  # [max_num_reqs, blocks]; block 0 is vLLM's null block
     block_size: int
     block_stride: int  # slots from one block to the next
 
 
-class Rows:
+class Rows(NamedTuple):
     """The tokens of one forward pass.
 
     A row sees the cache below `base`, and place `base + i` if bit i of `mask` is set. That
     covers prompts, chains, trees and two-way blocks alike.
     """
 
-    def __init__(self, inputs: InputBuffers) -> None:
-        self.input_ids, self.positions = inputs.input_ids, inputs.positions
-        self.query_start, self.seq_lens = inputs.query_start_loc, inputs.seq_lens
-        self.is_padding = inputs.is_padding
-        like = partial(torch.zeros_like, inputs.input_ids)
-        self.owner = like()  # the request's state row
-        self.place = like() - 1  # where its K/V goes in that request's cache; -1 for nowhere
-        self.base = like()
-        self.mask = like(dtype=torch.int64)
-        self.source = like()  # the row that it follows from; each writer says in which pass
+    query_start_loc: Tensor  # [max_num_reqs + 1]
+    seq_lens: Tensor  # [max_num_reqs]
+    input_ids: Tensor
+    positions: Tensor
+    is_padding: Tensor
+    request: Tensor  # its position in the batch
+    place: Tensor  # where its K/V goes in that request's cache; -1 for nowhere
+    base: Tensor
+    mask: Tensor
+    source: Tensor  # the row that it follows from; each writer says in which pass
+
+    @classmethod
+    def make(cls, max_num_reqs: int, max_num_tokens: int, device: torch.device) -> "Rows":
+        zeros = _zeros(device)
+        each = partial(zeros, max_num_tokens)
+        return cls(
+            query_start_loc=zeros(max_num_reqs + 1),
+            seq_lens=zeros(max_num_reqs),
+            input_ids=each(),
+            positions=each(dtype=torch.int64),
+            is_padding=each(dtype=torch.bool),
+            request=each(),
+            place=each() - 1,
+            base=each(),
+            mask=each(dtype=torch.int64),
+            source=each(),
+        )
 
 
-class Pool:
-    """Drafts as a drafter makes them, depth by depth: [requests, POOL]."""
+class LogitsRows(NamedTuple):
+    """The rows at which the target is sampled: each request's root, then its drafts."""
 
-    def __init__(self, requests: int, device: torch.device) -> None:
-        zeros = partial(torch.zeros, requests, POOL, dtype=torch.int32, device=device)
-        self.token = zeros()
-        self.parent = zeros()  # -1 for the last sampled token
-        self.cost = zeros()  # minus the log of the drafter's probability of the path, in 1/1024
-        self.bin = zeros()  # its calibration bin; -1 for no draft
+    cu_num_logits: Tensor  # [max_num_reqs + 1]
+    logits_indices: Tensor  # into `Rows`
+    request: Tensor
+    node: Tensor  # in that request's `Tree`
+
+    @classmethod
+    def make(cls, max_num_reqs: int, max_num_tokens: int, device: torch.device) -> "LogitsRows":
+        zeros = _zeros(device)
+        return cls(zeros(max_num_reqs + 1), *(zeros(max_num_tokens) for _ in range(3)))
 
 
-class Tree:
-    """Drafts as the target verifies them, likeliest first: [requests, NODES], the root at 0.
+class Pool(NamedTuple):
+    """Drafts as their sources make them: [max_num_reqs, POOL]. Empty between steps."""
+
+    token: Tensor
+    parent: Tensor  # -1 for the last sampled token
+    depth: Tensor
+    needs: Tensor  # the drafter depth that proposes it; 0 if a source with no model does
+    cost: Tensor  # minus the log of the drafter's probability of the path, in 1/1024
+    bin: Tensor  # its calibration bin; -1 for no draft
+
+    @classmethod
+    def make(cls, max_num_reqs: int, device: torch.device) -> "Pool":
+        pool = cls(*_zeros(device)(len(cls._fields), max_num_reqs, POOL))
+        pool.bin.fill_(-1)
+        return pool
+
+
+class Tree(NamedTuple):
+    """Drafts as the target verifies them, likeliest first: [max_num_reqs, NODES], the root at 0.
 
     Parents come before children, so every prefix is a tree.
     """
 
-    def __init__(self, requests: int, device: torch.device) -> None:
-        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
-        self.token = zeros(requests, NODES)
-        self.parent = zeros(requests, NODES)
-        self.depth = zeros(requests, NODES)
-        self.ancestors = zeros(requests, NODES, dtype=torch.int64) + 1  # a bit each, itself too
-        self.cost = zeros(requests, NODES)  # minus the log of its calibrated chance
-        self.bin = zeros(requests, NODES)
-        self.forecast = zeros(requests, NODES)  # packed for the host: see `arrange`
-        self.offered = zeros(requests)  # drafts that may be verified
-        self.verified = zeros(requests)  # those that are
+    token: Tensor
+    parent: Tensor
+    depth: Tensor
+    cost: Tensor  # minus the log of its calibrated chance
+    bin: Tensor
+    forecast: Tensor  # packed for the host: see `arrange`
+    ancestors: Tensor  # a bit each, itself too
+    num_offered: Tensor  # [max_num_reqs]: drafts that may be verified
+    num_verified: Tensor  # [max_num_reqs]: those that are
+
+    @classmethod
+    def make(cls, max_num_reqs: int, device: torch.device) -> "Tree":
+        zeros = _zeros(device)
+        ancestors = zeros(max_num_reqs, NODES, dtype=torch.int64) + 1
+        counts = zeros(max_num_reqs), zeros(max_num_reqs)
+        return cls._make([*zeros(6, max_num_reqs, NODES), ancestors, *counts])
 
 
-class Verdict:
+class Verdict(NamedTuple):
     """What the target made of each request's tree."""
 
-    TALLIES = 3
+    packed: Tensor  # counts of sampled, verified and offered tokens, then the sampled tokens
+    num_sampled: Tensor
+    path: Tensor  # [max_num_reqs, NODES]: the accepted node at each depth
+    packed_stride: int
 
-    def __init__(self, requests: int, reach: int, device: torch.device) -> None:
-        zeros = partial(torch.zeros, dtype=torch.int32, device=device)
-        # Counts of sampled, verified and offered tokens, then the sampled tokens.
-        self.packed = zeros(requests, self.TALLIES + reach + 1)
-        self.num_sampled = zeros(requests)
-        self.path = zeros(requests, NODES)  # the accepted node at each depth
+    @classmethod
+    def make(cls, max_num_reqs: int, reach: int, device: torch.device) -> "Verdict":
+        zeros, stride = _zeros(device), TALLIES + reach + 1
+        packed = zeros(max_num_reqs, stride)
+        return cls(packed, zeros(max_num_reqs), zeros(max_num_reqs, NODES), stride)
+
+
+class Masks(NamedTuple):
+    """What grammars allow after each node, for the requests whose `GRAMMAR` bit is set."""
+
+    start: Tensor  # [max_num_reqs]: the root's line of `bits`. The other nodes' follow in order
+    num_nodes: Tensor  # [max_num_reqs]: the nodes that have one; later ones are not accepted
+    bits: Tensor  # [lines, words]: a bit for each token
+    words: int

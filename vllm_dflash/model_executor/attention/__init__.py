@@ -1,0 +1,1 @@
+"""Attention for the captured passes of target and drafter."""

@@ -12,7 +12,9 @@ from vllm.forward_context import set_forward_context
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_dflash.model_executor.attention.paged import RowMetadata, obstacle, page_table, route
+from vllm_dflash.model_executor.attention.backends import obstacle
+from vllm_dflash.model_executor.attention.paged import RowMetadata, page_table, route
+from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
 from vllm_dflash.spec_decode.kernels.paging import map_slots
 from vllm_dflash.spec_decode.kernels.tiles import Pass
@@ -21,7 +23,8 @@ from vllm_dflash.spec_decode.kernels.tiles import Pass
 class DraftCache:
     def __init__(self, config: VllmConfig, model: Any, names: set[str]) -> None:
         self.config = config
-        layers = [config.compilation_config.static_forward_context[name] for name in names]
+        known = config.compilation_config.static_forward_context
+        self.layers = layers = [layer for name, layer in known.items() if name in names]
         if why := next(filter(None, map(obstacle, layers)), None):
             raise ValueError(
                 f"dflash_adaptive cannot draft with {why}. Set `attention_backend` to FLASH_ATTN "
@@ -37,28 +40,28 @@ class DraftCache:
     def bind(self, groups: list[list[AttentionGroup]], tables: BlockTables) -> None:
         self.groups = [(g.layer_names, page_table(g, tables)) for each in groups for g in each]
 
-    def slots(self, rows: Rows, tokens: int) -> dict[str, Tensor]:
+    def slots(self, rows: Rows, batch: Batch, num_tokens: int) -> dict[str, Tensor]:
         by_layer: dict[str, Tensor] = {}
         for names, table in self.groups:
-            slots = rows.positions.new_empty(tokens)
-            map_slots(slots, rows, table)
+            slots = rows.positions.new_empty(num_tokens)
+            map_slots(slots, rows, batch, table)
             by_layer |= dict.fromkeys(names, slots)
         return by_layer
 
     @contextmanager
-    def attending(self, work: Pass, rows_each: int) -> Iterator[None]:
+    def attending(self, work: Pass, batch: Batch, rows_each: int) -> Iterator[None]:
         metadata: dict[str, Any] = {}
         for names, table in self.groups:
             shared = RowMetadata(work, table, rows_each)
             metadata |= {n: replace(shared, causal=self.causal.get(n, False)) for n in names}
         # Given counts, vLLM does not poll the other data-parallel ranks, which draft on their own.
         ranks = self.config.parallel_config.data_parallel_size
-        counts = torch.full((ranks,), work.tokens, dtype=torch.int32) if ranks > 1 else None
+        counts = torch.full((ranks,), work.num_tokens, dtype=torch.int32) if ranks > 1 else None
         with set_forward_context(
             metadata or None,
             self.config,
-            num_tokens=work.tokens,
+            num_tokens=work.num_tokens,
             num_tokens_across_dp=counts,
-            slot_mapping=self.slots(work.rows, work.tokens),
+            slot_mapping=self.slots(work.rows, batch, work.num_tokens),
         ):
             yield

@@ -3,66 +3,33 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
-from vllm.v1.attention.backend import AttentionType
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import AttentionGroup
 
+from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.attention.backend import Backend
 from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels import attention
 from vllm_dflash.spec_decode.kernels.tiles import Pass, Tiles, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import tuning_for
-
-# Their caches are [pages, heads, page size, K and V].
-BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")
-CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
-
-
-def obstacle(layer: Any) -> str | None:
-    """Why our kernel cannot stand in for this layer's."""
-    if not isinstance(layer, Attention) or layer.attn_type != AttentionType.DECODER:
-        return f"{type(layer).__name__} layers"
-    if (name := layer.get_attn_backend().get_name()) not in BACKENDS:
-        return f"the {name} attention back end"
-    if layer.kv_cache_dtype not in CACHE_DTYPES:
-        return f"a {layer.kv_cache_dtype} K/V cache"
-    if layer.head_size != layer.head_size_v or layer.head_size > 256:
-        return "this head size"
-    impl: Any = layer.impl
-    if impl.alibi_slopes is not None or getattr(impl, "chunk_lookback", -1) >= 0:
-        return "ALiBi or chunked attention"
-    return None
-
-
-def outruns_backend(layer: Any) -> bool:
-    """Whether our kernel is known to be the faster for this layer's chains at short contexts."""
-    return (
-        obstacle(layer) is None
-        and current_platform.is_cuda()
-        and current_platform.is_device_capability(90)
-        and layer.head_size <= 64
-        and not layer.kv_cache_dtype.startswith("fp8")
-    )
-
-
-def flash_reads_context(layer: Any) -> bool:
-    """Whether FlashAttention 3 can attend to this layer's context on our kernel's behalf."""
-    return (
-        getattr(layer.impl, "vllm_flash_attn_version", None) == 3
-        and layer.sliding_window is None
-        and not layer.kv_cache_dtype.startswith("fp8")
-    )
 
 
 def page_table(group: AttentionGroup, tables: BlockTables) -> PageTable:
     size = tables.block_sizes[group.kv_cache_group_id]
     stride = group.kernel_block_stride * (group.kernel_block_size or 0)
     return PageTable(tables.block_tables[group.kv_cache_group_id].gpu, size, stride or size)
+
+
+class ContextPass(NamedTuple):
+    """The back end attends to the requests' contexts, and leaves only the new rows to us."""
+
+    backend: Backend
+    metadata: Any  # its own, for the contexts alone
+    lengths: Tensor  # by `req_idx`
 
 
 @dataclass
@@ -74,25 +41,8 @@ class RowMetadata:
     rows_each: int | None  # a request's usual number of rows; None to tile for long contexts
     short: bool = False  # our kernel has few keys to read
     causal: bool = False
-    # FlashAttention's metadata for the requests' contexts alone, and their lengths by state row.
-    context: tuple[Any, Tensor] | None = None
+    context: ContextPass | None = None
     tiles: dict[tuple[int, int, int], Tiles] = field(default_factory=dict)
-
-
-def flash_context(
-    output: Tensor, query: Tensor, cache: Tensor, flash: Any, scores: attention.Layer
-) -> Tensor:
-    """Attend to the contexts, which FlashAttention reads faster when they are long: the LSE."""
-    from vllm.vllm_flash_attn import flash_attn_varlen_func  # needs a GPU
-
-    keys, values = map(canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
-    _, lse = flash_attn_varlen_func(
-        query, keys, values, flash.max_query_len, flash.query_start_loc, flash.max_seq_len,
-        seqused_k=flash.seq_lens, softmax_scale=scores.scale, softcap=scores.softcap,
-        block_table=flash.block_table, out=output, scheduler_metadata=flash.scheduler_metadata,
-        num_splits=flash.max_num_splits, fa_version=3, return_softmax_lse=True,
-    )  # fmt: skip
-    return lse
 
 
 def _attend(
@@ -104,7 +54,7 @@ def _attend(
         each = metadata.rows_each and metadata.rows_each * shape[1]
         units = current_platform.num_compute_units(query.device.index)
         head_bytes = size * output.element_size()
-        tuning = tuning_for(work.tokens * q_heads, each, head_bytes, units, metadata.short)
+        tuning = tuning_for(work.num_tokens * q_heads, each, head_bytes, units, metadata.short)
         metadata.tiles[shape] = plan_tiles(work, *shape[:2], tuning)
     descales: tuple[Tensor | None, ...] = (None, None, None)
     if impl.kv_cache_dtype.startswith("fp8"):
@@ -121,8 +71,9 @@ def _attend(
     )
     context = None
     if metadata.context is not None:
-        flash, lengths = metadata.context
-        context = attention.Context(flash_context(output, query, cache, flash, scores), lengths)
+        backend, own, lengths = metadata.context
+        lse = backend.attend_context(output, query, cache, own, scores)
+        context = attention.Context(lse, lengths)
     tiles = metadata.tiles[shape]
     attention.attend(output, query, cache, metadata.table, work, tiles, scores, context)
     return output
@@ -138,11 +89,11 @@ def _routed(stock: Any) -> type:
             return _attend(self, layer, query, cache, metadata, kwargs["output"])
         return stock.forward(self, layer, query, *args, **kwargs)
 
-    return type(stock.__name__, (stock,), {"forward": forward, "takes_rows": True})
+    return type(stock.__name__, (stock,), {"forward": forward, "stock": stock})
 
 
 def route(layers: Iterable[Any]) -> None:
     """Let these layers take `RowMetadata`. The compiled model sees no difference."""
     for layer in layers:
-        if not hasattr(layer.impl, "takes_rows"):
-            layer.impl.__class__ = _routed(layer.impl.__class__)
+        if not hasattr(layer.impl, "stock"):
+            patches.change_class(layer.impl, _routed(layer.impl.__class__))

@@ -1,24 +1,15 @@
-"""Turn a request's pool of drafts, and its copied text, into a tree sorted by calibrated chance."""
+"""Turn a request's pool of drafts into a tree sorted by calibrated chance."""
 
 import numpy as np
 from torch import Tensor
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Tree
-from vllm_dflash.spec_decode.kernels.calibration import (
-    AGREED,
-    ALONE,
-    COST_UNIT,
-    FORK,
-    RIVAL,
-    STEPS,
-    bin_of,
-    length_grade,
-)
-from vllm_dflash.spec_decode.kernels.copy_match import POSITIONS
+from vllm_dflash.spec_decode.kernels.calibration import COST_UNIT
+from vllm_dflash.spec_decode.kernels.text import text_of
+from vllm_dflash.spec_decode.nodes import NODES, POOL, Span
 from vllm_dflash.spec_decode.policy.plan import Forecast
-from vllm_dflash.spec_decode.shapes import NODES, POOL
 
 COST_BITS = tl.constexpr(17)  # enough for the deepest path of the least likely drafts
 COSTLIEST = tl.constexpr(1 << COST_BITS.value)
@@ -56,60 +47,31 @@ def _best_chain(
     return (climb >= 0) & (reached == node)
 
 
-@triton.jit(do_not_specialize=["drafted", "beam"])
+@triton.jit
 def _arrange(
-    out_token: tl.tensor, out_parent: tl.tensor, out_depth: tl.tensor, out_ancestors: tl.tensor,
-    out_cost: tl.tensor, out_bin: tl.tensor, out_forecast: tl.tensor, offered: tl.tensor,
-    chains: tl.tensor, pool_token: tl.tensor, pool_parent: tl.tensor, pool_bin: tl.tensor,
-    drafted: tl.tensor, beam: tl.tensor, bin_costs: tl.tensor, matches: tl.tensor,
-    state_rows: tl.tensor, reaches: tl.tensor, computed: tl.tensor, text: tl.tensor,
-    text_stride: tl.tensor, temperatures: tl.tensor, width: tl.tensor, copy: tl.tensor,
-    tree: tl.tensor, max_len: tl.tensor, vocab: tl.tensor, REACH: tl.constexpr, JUMPS: tl.constexpr,
-    SCANNERS: tl.constexpr, SIZE: tl.constexpr, POOL: tl.constexpr, NODES: tl.constexpr,
+    tree: Tree, pool: Pool, batch: Batch, bin_costs: tl.tensor, JUMPS: tl.constexpr,
+    SIZE: tl.constexpr, POOL: tl.constexpr, NODES: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.program_id(0)
-    reach = tl.load(reaches + request)
+    reach = tl.load(batch.reach + request)
     if reach == 0:
-        tl.store(out_forecast + request * NODES + tl.arange(0, NODES), 0)
+        tl.store(tree.forecast + request * NODES + tl.arange(0, NODES), 0)
         return
-    state = tl.load(state_rows + request).to(tl.int64)
-    context = tl.load(computed + state)
     node = tl.arange(0, SIZE)
-    pooled = node < drafted
-    token = tl.load(pool_token + request * POOL + node, mask=pooled, other=0)
-    parent = tl.load(pool_parent + request * POOL + node, mask=pooled, other=-1)
-    bin = tl.load(pool_bin + request * POOL + node, mask=pooled, other=-1)
-    depth = node // beam + 1
-    needs = depth  # the drafter depth that proposes it
-
-    if matches is not None:
-        match = tl.max(tl.load(matches + request * SCANNERS + tl.arange(0, SCANNERS)))
-        match = tl.where(tl.load(copy) != 0, match, 0)
-        length, source = match // POSITIONS, match % POSITIONS
-        sampled = (tl.load(temperatures + request) != 0.0).to(tl.int32)
-        tip = -1
-        for i in range(tl.where(length > 0, reach, 0)):
-            # A copy that runs into the end of the text goes on with its own tokens.
-            copied = tl.load(text + state * text_stride + source + i % (context + 1 - source))
-            copied = tl.minimum(tl.maximum(copied, 0), vocab - 1)  # a multimodal placeholder
-            child = (parent == tip) & (bin >= 0)
-            same = child & (token == copied)
-            found = tl.max(tl.where(same, node + 1, tl.where(child, 0, -1))) - 1
-            kind = tl.where(same, AGREED, RIVAL) + length_grade(length + i)
-            bin = tl.where(child, bin_of(sampled, kind, bin % STEPS), bin)
-            new = (node == drafted + i) & (found < 0)
-            step = tl.minimum(length + i, STEPS - 1)
-            bin = tl.where(new, bin_of(sampled, tl.where(found == -1, FORK, ALONE), step), bin)
-            token, parent = tl.where(new, copied, token), tl.where(new, tip, parent)
-            depth, needs = tl.where(new, i + 1, depth), tl.where(new | same, 0, needs)
-            tip = tl.where(found < 0, drafted + i, found)
+    pooled = request * POOL + node
+    bin = tl.load(pool.bin + pooled)
+    token = tl.load(pool.token + pooled, mask=bin >= 0, other=0)
+    parent = tl.load(pool.parent + pooled, mask=bin >= 0, other=-1)
+    depth, needs = tl.load(pool.depth + pooled), tl.load(pool.needs + pooled)
+    tl.debug_barrier()
+    tl.store(pool.bin + pooled, -1)
 
     exists = (bin >= 0) & (depth <= reach)
     cost = _path_sums(tl.load(bin_costs + bin, mask=exists, other=ABSENT), parent, JUMPS)
     exists = cost < ABSENT
     chance = tl.where(exists, tl.maximum(tl.exp(-cost / COST_UNIT), 1e-30), 0.0)
     on_chain = exists & _best_chain(chance, parent, depth, node, JUMPS)
-    usable = exists & (on_chain | (tl.load(tree) != 0))
+    usable = exists & (on_chain | (tl.load(batch.tree) != 0))
     # Unusable drafts stay, behind the rest, for calibration to learn from.
     key = tl.where(exists, cost + tl.where(usable, 0, OFF_CHAIN), ABSENT) * SIZE + node
     rank = 1 + tl.sum((key[None, :] < key[:, None]).to(tl.int32), axis=1)
@@ -117,45 +79,29 @@ def _arrange(
     kept = rank < NODES
     own = tl.where(kept, tl.full((SIZE,), 1, tl.int64) << (rank % NODES).to(tl.int64), 0)
     at = request * NODES + rank
-    tl.store(out_token + at, token, mask=kept)
+    tl.store(tree.token + at, token, mask=kept)
     above = tl.gather(rank, tl.maximum(parent, 0), 0)
-    tl.store(out_parent + at, tl.where(parent >= 0, above, 0), mask=kept)
-    tl.store(out_depth + at, depth, mask=kept)
-    tl.store(out_ancestors + at, _path_sums(own, parent, JUMPS) | 1, mask=kept)
-    tl.store(out_cost + at, cost, mask=kept)
-    tl.store(out_bin + at, tl.where(exists, bin, -1), mask=kept)
+    tl.store(tree.parent + at, tl.where(parent >= 0, above, 0), mask=kept)
+    tl.store(tree.depth + at, depth, mask=kept)
+    tl.store(tree.ancestors + at, _path_sums(own, parent, JUMPS) | 1, mask=kept)
+    tl.store(tree.cost + at, cost, mask=kept)
+    tl.store(tree.bin + at, tl.where(exists, bin, -1), mask=kept)
     forecast = (chance * 65534).to(tl.int32) + 1 + (needs << 16) + (on_chain.to(tl.int32) << 24)
-    tl.store(out_forecast + at, tl.where(usable, forecast, 0), mask=kept)
+    tl.store(tree.forecast + at, tl.where(usable, forecast, 0), mask=kept)
     rest = tl.arange(0, NODES)
-    tl.store(out_bin + request * NODES + rest, -1, mask=rest > SIZE)
-    tl.store(out_forecast + request * NODES + rest, 0, mask=rest > SIZE)
+    tl.store(tree.bin + request * NODES + rest, -1, mask=rest > SIZE)
+    tl.store(tree.forecast + request * NODES + rest, 0, mask=rest > SIZE)
 
-    room = tl.minimum(tl.load(width), tl.load(max_len) - context) - 1
-    tl.store(offered + request, tl.minimum(tl.sum(usable.to(tl.int32)), room))
-    tl.store(chains + state * REACH + rank - 1, tl.where(usable, token, 0), mask=rank <= REACH)
+    _, context = text_of(batch, request)
+    room = tl.minimum(tl.load(batch.width), tl.load(batch.max_model_len) - context) - 1
+    tl.store(tree.num_offered + request, tl.minimum(tl.sum(usable.to(tl.int32)), room))
 
 
-def arrange(
-    tree: Tree,
-    chains: Tensor,
-    pool: Pool,
-    batch: Batch,
-    bin_costs: Tensor,
-    matches: Tensor | None,
-    requests: int,
-    depth: int,
-    beam: int,
-) -> None:
-    """Fill `tree` and, for vLLM's own step, `chains`: [state rows, reach]."""
-    reach = chains.shape[1]
-    _arrange[(requests,)](
-        tree.token, tree.parent, tree.depth, tree.ancestors, tree.cost, tree.bin, tree.forecast,
-        tree.offered, chains, pool.token, pool.parent, pool.bin, depth * beam, beam, bin_costs,
-        matches, batch.row, batch.reach, batch.computed, batch.text, batch.text.stride(0),
-        batch.draft_temperature, batch.width, batch.copy, batch.tree, batch.max_len,
-        batch.vocab_size, reach, reach.bit_length(), 1 if matches is None else matches.shape[1],
-        POOL if beam > 1 else max(32, triton.next_power_of_2(2 * reach)), POOL, NODES,
-        num_warps=4 if beam > 1 else 1,
+def arrange(tree: Tree, pool: Pool, batch: Batch, bin_costs: Tensor, span: Span) -> None:
+    """Fill `tree`, and empty `pool`."""
+    _arrange[(span.num_reqs,)](
+        tree, pool, batch, bin_costs, span.reach.bit_length(), span.size, POOL, NODES,
+        num_warps=span.warps,
     )  # fmt: skip
 
 

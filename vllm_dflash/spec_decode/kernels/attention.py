@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.platforms import current_platform
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import current_platform, tl, triton
 from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels.tiles import MAX_SPLITS, Pass, Tiles
 
@@ -22,7 +21,7 @@ class Context(NamedTuple):
     """Says that `out` already holds each row's attention over its request's first tokens."""
 
     lse: Tensor  # [heads, tokens]
-    lengths: Tensor  # by state row
+    lengths: Tensor  # by `req_idx`
 
 
 class Layer(NamedTuple):
@@ -33,7 +32,8 @@ class Layer(NamedTuple):
     softcap: float = 0.0
     causal: bool = False  # a row sees nothing past its own place
     sinks: Tensor | None = None
-    descales: tuple[Tensor | None, ...] = (None, None, None)  # of FP8 queries, keys and values
+    # Of FP8 queries, keys and values: each has one element, or one for every K/V head.
+    descales: tuple[Tensor | None, ...] = (None, None, None)
 
 
 @triton.jit
@@ -73,11 +73,12 @@ def _attend(
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, SPLIT_KEYS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLIT_KEYS: tl.constexpr, EARLY: tl.constexpr, Q_SCALES: tl.constexpr,
+    K_SCALES: tl.constexpr, V_SCALES: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first, last = tl.load(entries + entry * 4), tl.load(entries + entry * 4 + 1)
-    state, parts = tl.load(entries + entry * 4 + 2), tl.load(entries + entry * 4 + 3)
+    req_idx, parts = tl.load(entries + entry * 4 + 2), tl.load(entries + entry * 4 + 3)
     if first >= last:
         return
     lane, dim = tl.arange(0, BLOCK_M), tl.arange(0, PADDED)
@@ -96,7 +97,7 @@ def _attend(
     high = tl.max(newest)
     low = tl.minimum(tl.min(tl.where(newest > 0, oldest, FAR)), high)
     if context_lse is not None:
-        low = tl.load(context_lens + state)
+        low = tl.load(context_lens + req_idx)
         oldest = tl.maximum(oldest, low)
     split = parts // 256
     splits = tl.minimum(parts % 256, tl.maximum((high - low) // SPLIT_KEYS, 1))
@@ -117,10 +118,10 @@ def _attend(
     q = tl.load(query + q_at + dim[None, :], live[:, None] & wide, 0.0).to(out.dtype.element_ty)
     scale *= 2 / SOFTCAP if SOFTCAP > 0 else LOG2_E
     if q_descale is not None:
-        scale *= tl.load(q_descale)
+        scale *= tl.load(q_descale + head % Q_SCALES)
     if k_descale is not None:
-        scale *= tl.load(k_descale)
-    blocks = table + state.to(tl.int64) * table_stride
+        scale *= tl.load(k_descale + head % K_SCALES)
+    blocks = table + req_idx.to(tl.int64) * table_stride
     cache += head.to(tl.int64) * head_stride
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -172,7 +173,7 @@ def _attend(
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + q_head, live, 0.0).to(tl.float32) * LOG2_E - top)
     if v_descale is not None:
-        mixed *= tl.load(v_descale)
+        mixed *= tl.load(v_descale + head % V_SCALES)
     mixed /= tl.where(total > 0, total, 1.0)[:, None]
     tl.store(out + at_out, mixed, mask=live[:, None] & wide)
 
@@ -196,6 +197,7 @@ def attend(
         tiles.splittable * heads, tuning.block_m, padded + 2, dtype=torch.float32
     )
     early = out.is_cuda and current_platform.is_arch_support_pdl()
+    options = {"launch_pdl": True} if early else {}  # Triton's AMD back end rejects the name
     _attend[(len(tiles.entries) * heads,)](
         out, out.stride(0), query, *query.stride()[:2], cache, cache.stride(1),
         table.blocks, table.blocks.stride(0), tiles.entries, tiles.arrivals, partials,
@@ -205,5 +207,6 @@ def attend(
         layer.window, layer.softcap, layer.causal,
         heads, query.shape[1] // heads, size, padded, page, cache.stride(0), cache.stride(2),
         table.block_size, table.block_stride, *tuning[:3], early,
-        num_warps=tuning.warps, num_stages=tuning.stages, launch_pdl=early,
+        *(1 if scales is None else scales.numel() for scales in layer.descales),
+        num_warps=tuning.warps, num_stages=tuning.stages, **options,
     )  # fmt: skip

@@ -1,19 +1,22 @@
 """Online calibration: how often each sort of draft was right, given that its parent was.
 
-A draft's bin is `(sampled * KINDS + kind) * STEPS + step`. The step is the drafter's log-odds or,
-for copied tokens that the drafter lacks, the length of the match. Counts are integers, so every
-tensor-parallel rank holds the same table.
+A draft's bin is `(sort * KINDS + kind) * STEPS + step`. The sort is its request's: greedy or
+sampled, steered or not. The step is the drafter's log-odds or, for copied tokens that the drafter
+lacks, the length of the match. Counts are integers, so every tensor-parallel rank holds the same
+table.
 """
 
 import torch
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Tree, Verdict
-from vllm_dflash.spec_decode.shapes import NODES
+from vllm_dflash.spec_decode.kernels.text import text_of
+from vllm_dflash.spec_decode.nodes import NODES
 
 STEPS, KINDS = tl.constexpr(32), tl.constexpr(16)
-BINS = 2 * KINDS.value * STEPS.value
+SORTS = 4
+BINS = SORTS * KINDS.value * STEPS.value
 ODDS_STEP = tl.constexpr(0.375)
 GRADES = tl.constexpr(4)  # of the confidence head's opinion, or of a match's length
 # The first GRADES kinds are drafts that copying has no opinion on.
@@ -21,6 +24,8 @@ AGREED = tl.constexpr(4)  # copying proposes the same token
 RIVAL = tl.constexpr(8)  # copying proposes another
 FORK = tl.constexpr(12)  # copied, where the drafter proposes only others
 ALONE = tl.constexpr(13)  # copied, past the drafter's proposals
+FORCED = tl.constexpr(14)  # a grammar forces this text
+OVERRULED = tl.constexpr(15)  # the drafter's, where a grammar forces other tokens
 
 COST_UNIT = tl.constexpr(256.0)  # per nat
 PRIOR_WEIGHT = tl.constexpr(6.0)
@@ -28,8 +33,10 @@ MEMORY = tl.constexpr(256)  # counts are halved past this, so that old traffic f
 
 
 @triton.jit
-def bin_of(sampled: tl.tensor, kind: tl.tensor, step: tl.tensor) -> tl.tensor:
-    return (sampled * KINDS + kind) * STEPS + step
+def bin_of(batch: Batch, request: tl.tensor, kind: tl.tensor, step: tl.tensor) -> tl.tensor:
+    sort = (tl.load(batch.draft_temperature + request) != 0.0).to(tl.int32)
+    sort += 2 * (tl.load(batch.steered + request) != 0).to(tl.int32)
+    return (sort * KINDS + kind) * STEPS + step
 
 
 @triton.jit
@@ -54,32 +61,33 @@ def priors() -> torch.Tensor:
     table[RIVAL.value : FORK.value] = drafted * (1 - copied)
     table[ALONE.value] = step / (step + 4)
     table[FORK.value] = table[ALONE.value] / 3
-    return table.flatten().repeat(2)
+    table[FORCED.value] = 0.9  # the target may spell the same text with other tokens
+    table[OVERRULED.value] = drafted / 20
+    return table.flatten().repeat(SORTS)
 
 
 @triton.jit
 def _count(
-    tries: tl.tensor, hits: tl.tensor, tokens: tl.tensor, depths: tl.tensor, ancestors: tl.tensor,
-    bins: tl.tensor, requests: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
-    computed: tl.tensor, text: tl.tensor, text_stride: tl.tensor, num_sampled: tl.tensor,
+    tries: tl.tensor, hits: tl.tensor, tree: Tree, batch: Batch, num_sampled: tl.tensor,
     NODES: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.program_id(0)
-    if request >= tl.load(requests):
+    if request >= tl.load(batch.num_reqs):
         return
-    if tl.load(reaches + request) == 0:
+    if tl.load(batch.reach + request) == 0:
         return
     node = tl.arange(0, NODES)
     at = request * NODES + node
-    state, sampled = tl.load(state_rows + request).to(tl.int64), tl.load(num_sampled + request)
-    bin, depth = tl.load(bins + at), tl.load(depths + at)
+    text, context = text_of(batch, request)
+    sampled = tl.load(num_sampled + request)
+    bin, depth = tl.load(tree.bin + at), tl.load(tree.depth + at)
     # The output settles every child of an accepted node, verified or not; the rest stay unknown.
     known = (node > 0) & (bin >= 0) & (depth <= sampled)
-    root = text + state * text_stride + tl.load(computed + state) - sampled
-    right = known & (tl.load(tokens + at) == tl.load(root + depth, mask=known, other=-1))
+    root = text + context - sampled
+    right = known & (tl.load(tree.token + at) == tl.load(root + depth, mask=known, other=-1))
     own = tl.full((NODES,), 1, tl.int64) << node.to(tl.int64)
     rights = tl.sum(tl.where(right | (node == 0), own, 0))
-    tried = known & ((tl.load(ancestors + at) & ~(rights | own)) == 0)
+    tried = known & ((tl.load(tree.ancestors + at) & ~(rights | own)) == 0)
     tl.atomic_add(tries + bin, 1, mask=tried, sem="relaxed")
     tl.atomic_add(hits + bin, 1, mask=tried & right, sem="relaxed")
 
@@ -107,10 +115,8 @@ class Calibration:
         """Bring `costs` up to date: minus the log of each bin's chance."""
         _refresh[(1,)](self.costs, self.tries, self.hits, self.priors, BINS)
 
-    def count(self, batch: Batch, tree: Tree, verdict: Verdict, requests: int) -> None:
+    def count(self, batch: Batch, tree: Tree, verdict: Verdict, num_reqs: int) -> None:
         """Learn from a step whose tokens are committed."""
-        _count[(requests,)](
-            self.tries, self.hits, tree.token, tree.depth, tree.ancestors, tree.bin,
-            batch.requests, batch.row, batch.reach, batch.computed, batch.text,
-            batch.text.stride(0), verdict.num_sampled, NODES, num_warps=1,
-        )  # fmt: skip
+        _count[(num_reqs,)](
+            self.tries, self.hits, tree, batch, verdict.num_sampled, NODES, num_warps=1
+        )

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.sample.gumbel import murmur3_uniform32
 
+from vllm_dflash.compat import murmur3_uniform32, tl, triton
 from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.kernels.text import text_of
 
 LISTED = 256
 KEEP = 4  # with 1, likely tokens displace each other often enough to cost trees 2-3%
@@ -26,7 +26,7 @@ class Candidates(NamedTuple):
 
 
 @triton.jit
-def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+def noise_of(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
     """The noise that vLLM will add to the target's logit, so that both pick alike."""
     u = murmur3_uniform32(seed, position, token)
     return -tl.log(tl.where(u < 1e-3, u, -tl.log(tl.maximum(1.0 - u, 6e-8))))
@@ -35,18 +35,17 @@ def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["per_request", "level", "level_step"])
 def _shortlist(
     out_ids: tl.tensor, out_scores: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor,
-    vocab: tl.tensor, to_target: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
-    computed: tl.tensor, temperatures: tl.tensor, seeds: tl.tensor, per_request: tl.tensor,
+    vocab: tl.tensor, to_target: tl.tensor, batch: Batch, per_request: tl.tensor,
     level: tl.tensor, level_step: tl.tensor, LISTED: tl.constexpr, LANES: tl.constexpr,
     KEEP: tl.constexpr, DEALS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // (LISTED // LANES)
     start = tl.program_id(0) % (LISTED // LANES) * LANES
     request = row // per_request
-    if tl.load(reaches + request) == 0:
+    if tl.load(batch.reach + request) == 0:
         return
-    temperature, seed = tl.load(temperatures + request), tl.load(seeds + request)
-    position = tl.load(computed + tl.load(state_rows + request))
+    temperature, seed = tl.load(batch.draft_temperature + request), tl.load(batch.seeds + request)
+    _, position = text_of(batch, request)
     position += level + row % per_request * level_step
     logits += row.to(tl.int64) * logits_stride
 
@@ -60,7 +59,7 @@ def _shortlist(
             token = ids
             if to_target is not None:
                 token += tl.load(to_target + ids, mask=ids < vocab, other=0).to(tl.int32)
-            score = score / temperature + _noise(seed, position, token)
+            score = score / temperature + noise_of(seed, position, token)
         better = score > best  # false for NaN
         best, best_id = tl.where(better, score, best), tl.where(better, ids, best_id)
 
@@ -90,8 +89,7 @@ def shortlist(
     lanes = LANES if logits.is_cuda else LISTED
     deals = min(128, triton.next_power_of_2(triton.cdiv(vocab, LISTED)))
     _shortlist[(len(flat) * LISTED // lanes,)](
-        *out, flat, flat.stride(0), vocab, to_target,
-        batch.row, batch.reach, batch.computed, batch.draft_temperature, batch.seed,
+        *out, flat, flat.stride(0), vocab, to_target, batch,
         per_request, level or 0, int(level is None), LISTED, lanes, KEEP, deals, num_warps=8,
     )  # fmt: skip
     return out

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.kernels.text import text_of
 
 LONGEST = 16  # a longer match is no better evidence
 SCANNERS = 8  # programs per request
@@ -12,17 +13,11 @@ POSITIONS = tl.constexpr(1 << 26)
 
 
 @triton.jit
-def _match(
-    out: tl.tensor, enabled: tl.tensor, state_rows: tl.tensor, reaches: tl.tensor,
-    computed: tl.tensor, text: tl.tensor, text_stride: tl.tensor, LONGEST: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+def _match(out: tl.tensor, batch: Batch, LONGEST: tl.constexpr, BLOCK: tl.constexpr) -> None:
     request, scanner = tl.program_id(0), tl.program_id(1)
-    if (tl.load(reaches + request) == 0) | (tl.load(enabled) == 0):
+    if (tl.load(batch.reach + request) == 0) | (tl.load(batch.copy) == 0):
         return
-    state = tl.load(state_rows + request).to(tl.int64)
-    text += state * text_stride
-    last = tl.load(computed + state)
+    text, last = text_of(batch, request)
     best = tl.zeros((BLOCK,), tl.int32)
     for first in range(scanner * BLOCK, last, tl.num_programs(1) * BLOCK):
         end = first + tl.arange(0, BLOCK)
@@ -37,16 +32,13 @@ def _match(
     tl.store(out + request * tl.num_programs(1) + scanner, tl.max(best))
 
 
-def find_matches(batch: Batch, requests: int) -> Tensor:
+def find_matches(batch: Batch, num_reqs: int) -> Tensor:
     """[requests, scanners]. A row's largest entry is its longest match, the latest of equals.
 
     An entry packs the length above the position of the token that followed; 0 is no match.
     The scan reads four bytes a token, where attention reads tens of kilobytes.
     """
     scanners = SCANNERS if batch.device.type == "cuda" else 1
-    out = torch.empty(requests, scanners, dtype=torch.int32, device=batch.device)
-    _match[(requests, scanners)](
-        out, batch.copy, batch.row, batch.reach, batch.computed, batch.text, batch.text.stride(0),
-        LONGEST, 512,
-    )  # fmt: skip
+    out = torch.empty(num_reqs, scanners, dtype=torch.int32, device=batch.device)
+    _match[(num_reqs, scanners)](out, batch, LONGEST, 512)
     return out

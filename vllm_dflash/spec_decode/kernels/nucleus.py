@@ -6,9 +6,8 @@ token that a draw from the nucleus gives. Only a share 1 - p of the rows need a 
 """
 
 from torch import Tensor
-from vllm.triton_utils import tl, triton
-from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 
+from vllm_dflash.compat import gumbel_noised_argmax, tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 
 BLOCK = 8192
@@ -80,6 +79,6 @@ def redraw_outside_nucleus(
     vocab = logits.shape[1]
     _redraw[(len(tokens),)](
         tokens, logits, logits.stride(0), vocab, top_p, request, positions,
-        batch.temperature, batch.seed, fp64, min(BLOCK, triton.next_power_of_2(vocab)),
+        batch.temperature, batch.seeds, fp64, min(BLOCK, triton.next_power_of_2(vocab)),
         num_warps=16,
     )  # fmt: skip

@@ -1,12 +1,13 @@
 """From places in a request's sequence to slots of the paged cache."""
 
 from torch import Tensor
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
 
 BLOCK = 256
+NULL_BLOCK = tl.constexpr(0)
 
 
 @triton.jit
@@ -17,70 +18,59 @@ def slot_of(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    block = tl.load(blocks + place // BLOCK_SIZE, mask=live, other=0)
-    return block.to(tl.int64) * BLOCK_STRIDE + place % BLOCK_SIZE
+    """-1 for a place with no block of its own, as behind a sliding window.
 
-
-@triton.jit
-def request_of(
-    query_start: tl.tensor, requests: tl.tensor, row: tl.tensor, STEPS: tl.constexpr
-) -> tl.tensor:
-    """The batch position that holds each row; `requests` for rows past the last."""
-    found = row * 0
-    for step in tl.static_range(STEPS):
-        probe = tl.minimum(found + (1 << (STEPS - 1 - step)), requests)
-        found = tl.where(tl.load(query_start + probe) <= row, probe, found)
-    return found
+    All layers and requests share the null block, and expect it never to be written.
+    """
+    block = tl.load(blocks + place // BLOCK_SIZE, mask=live, other=NULL_BLOCK)
+    slot = block.to(tl.int64) * BLOCK_STRIDE + place % BLOCK_SIZE
+    return tl.where(block == NULL_BLOCK, -1, slot)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _map_slots(
-    slots: tl.tensor, owners: tl.tensor, places: tl.tensor, table: tl.tensor,
-    table_stride: tl.tensor, count: tl.tensor, count_ptr: tl.tensor, BLOCK_SIZE: tl.constexpr,
+    slots: tl.tensor, requests: tl.tensor, places: tl.tensor, idx_mapping: tl.tensor,
+    table: tl.tensor, table_stride: tl.tensor, count: tl.tensor, BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = row < count
-    if count_ptr is not None:
-        inside &= row < tl.load(count_ptr)
-    place = tl.load(places + row, mask=inside, other=-1)
-    blocks = table + tl.load(owners + row, mask=inside, other=0).to(tl.int64) * table_stride
-    slot = slot_of(blocks, place, place >= 0, BLOCK_SIZE, BLOCK_STRIDE)
-    tl.store(slots + row, tl.where(place >= 0, slot, -1), mask=inside)
+    place = tl.load(places + row, mask=row < count, other=-1)
+    req_idx = tl.load(idx_mapping + tl.load(requests + row, mask=place >= 0, other=0))
+    blocks = table + req_idx.to(tl.int64) * table_stride
+    tl.store(slots + row, slot_of(blocks, place, place >= 0, BLOCK_SIZE, BLOCK_STRIDE), row < count)
 
 
-def map_slots(slots: Tensor, rows: Rows, table: PageTable, count: Tensor | None = None) -> None:
-    """Fill `slots`, or only its first `count` entries."""
+def map_slots(slots: Tensor, rows: Rows, batch: Batch, table: PageTable) -> None:
     _map_slots[(triton.cdiv(len(slots), BLOCK),)](
-        slots, rows.owner, rows.place, table.blocks, table.blocks.stride(0), len(slots), count,
-        table.block_size, table.block_stride, BLOCK,
+        slots, rows.request, rows.place, batch.idx_mapping, table.blocks, table.blocks.stride(0),
+        len(slots), table.block_size, table.block_stride, BLOCK,
     )  # fmt: skip
 
 
 @triton.jit
 def _gather_tables(
-    out: tl.tensor, table: tl.tensor, table_stride: tl.tensor, state_rows: tl.tensor,
-    computed: tl.tensor, seq_lens: tl.tensor, requests: tl.tensor, tokens: tl.tensor,
+    out: tl.tensor, table: tl.tensor, table_stride: tl.tensor, batch: Batch, seq_lens: tl.tensor,
     window: tl.tensor, BLOCK_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    if tl.load(tokens) == 0:
+    request = tl.program_id(0)
+    if request >= tl.load(batch.num_reqs):
         return
-    for request in range(tl.program_id(0), tl.load(requests), tl.num_programs(0)):
-        state = tl.load(state_rows + request).to(tl.int64)
-        used = tl.cdiv(tl.load(seq_lens + request), BLOCK_SIZE)
-        # Blocks behind a sliding window may belong to someone else by now.
-        freed = tl.where(window > 0, (tl.load(computed + state) - window) // BLOCK_SIZE, 0)
-        for first in range(0, used, BLOCK):
-            at = first + tl.arange(0, BLOCK)
-            block = tl.load(table + state * table_stride + at, (at < used) & (at >= freed), 0)
-            tl.store(out + request * table_stride + at, block, mask=at < used)
+    req_idx = tl.load(batch.idx_mapping + request).to(tl.int64)
+    used = tl.cdiv(tl.load(seq_lens + request), BLOCK_SIZE)
+    # Blocks behind a sliding window may belong to someone else by now.
+    context = tl.load(batch.num_computed_tokens + req_idx)
+    freed = tl.where(window > 0, (context - window) // BLOCK_SIZE, 0)
+    for first in range(0, used, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        block = tl.load(table + req_idx * table_stride + at, (at < used) & (at >= freed), 0)
+        tl.store(out + request * table_stride + at, block, mask=at < used)
 
 
 def gather_tables(
-    out: Tensor, table: PageTable, batch: Batch, rows: Rows, window: int, programs: int
+    out: Tensor, table: PageTable, batch: Batch, rows: Rows, window: int, num_reqs: int
 ) -> None:
     """Put the block tables in batch order, as vLLM's attention back ends want them."""
-    _gather_tables[(programs,)](
-        out, table.blocks, table.blocks.stride(0), batch.row, batch.computed, rows.seq_lens,
-        batch.requests, batch.tokens, window, table.block_size, BLOCK,
+    _gather_tables[(num_reqs,)](
+        out, table.blocks, table.blocks.stride(0), batch, rows.seq_lens, window, table.block_size,
+        BLOCK,
     )  # fmt: skip

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from vllm.triton_utils import tl, triton
 
-from vllm_dflash.spec_decode.kernels.paging import request_of
+from vllm_dflash.compat import tl, triton
+from vllm_dflash.spec_decode.kernels.text import request_of
 
 # Of one program.
 TRACED_ROWS = 128
@@ -19,13 +19,13 @@ CHANNELS, ELEMENTS = 256, 2048
 
 @dataclass(frozen=True)
 class States:
-    """Where requests keep their convolution state: vLLM's own tensors, by state row."""
+    """Where requests keep their convolution state: vLLM's own tensors, by `req_idx`."""
 
     tables: Tensor  # [groups] int64: the address of each cache group's block table
     table_stride: int
     block_size: int  # tokens per column of a table
-    columns: Tensor  # [state rows]: the column whose block holds the state
-    accepted: Tensor  # [state rows]: the state begins at entry `accepted - 1` of that block
+    columns: Tensor  # [max_num_reqs]: the column whose block holds the state
+    accepted: Tensor  # [max_num_reqs]: the state begins at entry `accepted - 1` of that block
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,19 @@ def block_at(tables: tl.tensor, group: tl.tensor, index: tl.tensor, mask: tl.ten
 @triton.jit(do_not_specialize=["requests", "tokens"])
 def _trace(
     sources: tl.tensor, blocks: tl.tensor, tables: tl.tensor, columns: tl.tensor,
-    accepted: tl.tensor, state_rows: tl.tensor, query_start: tl.tensor, positions: tl.tensor,
+    accepted: tl.tensor, idx_mapping: tl.tensor, query_start_loc: tl.tensor, positions: tl.tensor,
     parents: tl.tensor, table_stride: tl.tensor, blocks_stride: tl.tensor, requests: tl.tensor,
     tokens: tl.tensor, GROUPS: tl.constexpr, HISTORY: tl.constexpr, STEPS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    request = request_of(query_start, requests, row, STEPS)
+    request = request_of(query_start_loc, requests, row, STEPS)
     inside = row < tokens
     live = inside & (request < requests)
-    state_row = tl.load(state_rows + request, live, 0).to(tl.int64)
-    first = tl.load(query_start + request, live, 0)
+    req_idx = tl.load(idx_mapping + request, live, 0).to(tl.int64)
+    first = tl.load(query_start_loc + request, live, 0)
 
-    newest = tl.load(accepted + state_row, live, 1) + HISTORY - 2
+    newest = tl.load(accepted + req_idx, live, 1) + HISTORY - 2
     source = row
     for back in tl.static_range(HISTORY):
         if parents is None:
@@ -67,27 +67,27 @@ def _trace(
         source = tl.where(source < 0, source + 1, tl.where(parent < 0, -1 - newest, parent))
         tl.store(sources + row * HISTORY + back, source, inside)
 
-    column = tl.load(columns + state_row, live, -1)
+    column = tl.load(columns + req_idx, live, -1)
     begun = (column >= 0) & (tl.load(positions + first, live, 0) > 0)
     for group in tl.static_range(GROUPS):
-        block = block_at(tables, group, state_row * table_stride + column, begun)
+        block = block_at(tables, group, req_idx * table_stride + column, begun)
         tl.store(blocks + group * blocks_stride + row, block, inside)
 
 
 def trace_ancestry(
     ancestry: Ancestry,
     states: States,
-    state_rows: Tensor,  # [requests]; one with no rows is padding
-    query_start: Tensor,  # [requests + 1]
+    idx_mapping: Tensor,  # [requests]; one with no rows is padding
+    query_start_loc: Tensor,  # [requests + 1]
     positions: Tensor,  # [tokens]
     parents: Tensor | None,  # [tokens]: a row, or -1 for a request's first. None for chains
 ) -> None:
     """Fill `ancestry`, once for all the layers of a step."""
     _trace[(triton.cdiv(len(positions), TRACED_ROWS),)](
         ancestry.sources, ancestry.blocks, states.tables, states.columns, states.accepted,
-        state_rows, query_start, positions, parents, states.table_stride, ancestry.blocks.stride(0),
-        len(state_rows), len(positions), GROUPS=len(states.tables),
-        HISTORY=ancestry.sources.shape[1], STEPS=len(state_rows).bit_length(), ROWS=TRACED_ROWS,
+        idx_mapping, query_start_loc, positions, parents, states.table_stride,
+        ancestry.blocks.stride(0), len(idx_mapping), len(positions), GROUPS=len(states.tables),
+        HISTORY=ancestry.sources.shape[1], STEPS=len(idx_mapping).bit_length(), ROWS=TRACED_ROWS,
     )  # fmt: skip
 
 

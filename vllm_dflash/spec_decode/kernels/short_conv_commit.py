@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from torch import Tensor
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.kernels.short_conv import Ancestry, States, block_at
 
 CHANNELS = 1024  # of one program
@@ -42,17 +42,17 @@ def _window(
 @triton.jit
 def _commit(
     inputs: tl.tensor, states: tl.tensor, groups: tl.tensor, sources: tl.tensor, blocks: tl.tensor,
-    tables: tl.tensor, columns: tl.tensor, accepted: tl.tensor, state_rows: tl.tensor,
-    query_start: tl.tensor, positions: tl.tensor, fixed: tl.tensor, paths: tl.tensor,
+    tables: tl.tensor, columns: tl.tensor, accepted: tl.tensor, idx_mapping: tl.tensor,
+    query_start_loc: tl.tensor, positions: tl.tensor, fixed: tl.tensor, paths: tl.tensor,
     num_sampled: tl.tensor, checkpoints: tl.tensor, path_stride: tl.tensor, layer_stride: tl.tensor,
     block_stride: tl.tensor, entry_stride: tl.tensor, channel_stride: tl.tensor,
     blocks_stride: tl.tensor, table_stride: tl.tensor, block_size: tl.tensor, DIM: tl.constexpr,
-    HISTORY: tl.constexpr, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr, HISTORY: tl.constexpr, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     request, layer, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    state_row = tl.load(state_rows + request).to(tl.int64)
-    first = tl.load(query_start + request).to(tl.int32)
-    if first == tl.load(query_start + request + 1):
+    req_idx = tl.load(idx_mapping + request).to(tl.int64)
+    first = tl.load(query_start_loc + request).to(tl.int32)
+    if first == tl.load(query_start_loc + request + 1):
         return
     sampled = tl.load(num_sampled + request)
     node = tl.load(paths + request * path_stride + sampled - 1, sampled > 1, 0)
@@ -67,11 +67,12 @@ def _commit(
     early = last
     for _ in range(tl.where(crossed, past, 0)):
         early = tl.load(sources + early * HISTORY)
-    checkpoint = tl.load(checkpoints + request)
+    group = tl.load(groups + layer)
+    checkpoints += (request * GROUPS + group) * 2
+    checkpoint = tl.load(checkpoints)
     early = tl.where(checkpoint > 0, first + checkpoint - 1, early)
     twice = crossed | (checkpoint > 0)
 
-    group = tl.load(groups + layer)
     channel = part * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     back = tl.arange(0, ENTRIES)[:, None]
     mask = (back < HISTORY) & (channel < DIM)
@@ -87,39 +88,42 @@ def _commit(
     tl.debug_barrier()  # either block may be the one just read
 
     entries = state + (HISTORY - 1 - back) * entry_stride
-    index = state_row * table_stride + column
+    index = req_idx * table_stride + column
     block = block_at(tables, group, index, column >= 0).to(tl.int64)
     tl.store(entries + block * block_stride, final, mask & (block > 0))
-    block = block_at(tables, group, index - 1, twice).to(tl.int64)
+    named = tl.load(checkpoints + 1, checkpoint > 0, 0)
+    block = tl.where(named > 0, named, block_at(tables, group, index - 1, twice & (named <= 0)))
+    block = block.to(tl.int64)
     tl.store(entries + block * block_stride, extra, mask & (block > 0))
     if (layer == 0) & (part == 0):
-        tl.store(columns + state_row, column)
-        tl.store(accepted + state_row, 1)
+        tl.store(columns + req_idx, column)
+        tl.store(accepted + req_idx, 1)
 
 
 def commit_states(
     layers: Layers,
     ancestry: Ancestry,
     states: States,
-    state_rows: Tensor,  # [requests]
-    query_start: Tensor,
+    idx_mapping: Tensor,  # [requests]
+    query_start_loc: Tensor,
     positions: Tensor,
     fixed: Tensor,  # [requests]: rows that are not drafts. The last is node 0
     paths: Tensor,  # [requests, depths]: the accepted nodes
     num_sampled: Tensor,  # [requests]: accepted drafts plus one; 0 in the middle of a prompt
-    checkpoints: Tensor,  # [requests]: also save the state after this many rows; 0 for none
+    checkpoints: Tensor,  # [requests, groups, 2]: see `compat.prefill_checkpoints`
 ) -> None:
     """Each state goes to the start of the block of its last token, where vLLM's step finds it.
 
-    An earlier state goes to the block before that.
+    An earlier state goes to the block that its checkpoint names, or else the one before.
     """
     count, _, dim = layers.inputs.shape
     history = ancestry.sources.shape[1]
     channels = min(CHANNELS, triton.next_power_of_2(dim))
-    _commit[(len(state_rows), count, triton.cdiv(dim, channels))](
+    _commit[(len(idx_mapping), count, triton.cdiv(dim, channels))](
         layers.inputs, layers.states, layers.groups, ancestry.sources, ancestry.blocks,
-        states.tables, states.columns, states.accepted, state_rows, query_start, positions, fixed,
-        paths, num_sampled, checkpoints, paths.stride(0), layers.inputs.stride(0), *layers.strides,
-        ancestry.blocks.stride(0), states.table_stride, states.block_size, DIM=dim, HISTORY=history,
-        ENTRIES=triton.next_power_of_2(history), CHANNELS=channels,
+        states.tables, states.columns, states.accepted, idx_mapping, query_start_loc, positions,
+        fixed, paths, num_sampled, checkpoints, paths.stride(0), layers.inputs.stride(0),
+        *layers.strides, ancestry.blocks.stride(0), states.table_stride, states.block_size, DIM=dim,
+        HISTORY=history, ENTRIES=triton.next_power_of_2(history), CHANNELS=channels,
+        GROUPS=len(states.tables),
     )  # fmt: skip

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
-from vllm.triton_utils import tl, triton
 
+from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.buffers import Rows
 from vllm_dflash.spec_decode.kernels.tuning import Tuning
 
@@ -17,14 +17,14 @@ MAX_SPLITS = tl.constexpr(16)
 
 
 class Pass(NamedTuple):
-    """One forward pass's rows. `requests` and `tokens` are bounds; the device knows the rest."""
+    """One forward pass's rows. The counts are bounds; the device knows the rest."""
 
     rows: Rows
-    query_start: Tensor
-    state_rows: Tensor
+    query_start_loc: Tensor
+    idx_mapping: Tensor
     count: Tensor  # of requests
-    requests: int
-    tokens: int
+    num_reqs: int
+    num_tokens: int
     window: Tensor | None = None  # applies to every layer
 
 
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 class Tiles:
     """The work of one pass, for all its layers of one shape."""
 
-    entries: Tensor  # [n, 4]: first pair, end of the request's pairs, state row, split | splits
+    entries: Tensor  # [n, 4]: first pair, end of the request's pairs, `req_idx`, split | splits
     arrivals: Tensor  # [n * K/V heads], zero between launches
     splittable: int  # only entries below this are ever split
     tuning: Tuning
@@ -40,13 +40,15 @@ class Tiles:
 
 @triton.jit(do_not_specialize=["bound", "size", "splittable"])
 def _plan(
-    entries: tl.tensor, query_start: tl.tensor, state_rows: tl.tensor, requests: tl.tensor,
+    entries: tl.tensor, query_start_loc: tl.tensor, idx_mapping: tl.tensor, requests: tl.tensor,
     bound: tl.tensor, size: tl.tensor, splittable: tl.tensor, GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.arange(0, REQUESTS)
     real = request < tl.minimum(tl.load(requests), bound)
-    pairs = tl.load(query_start + request + 1, real, 0) - tl.load(query_start + request, real, 0)
+    pairs = tl.load(query_start_loc + request + 1, real, 0) - tl.load(
+        query_start_loc + request, real, 0
+    )
     tiles = tl.cdiv(pairs * GROUP, BLOCK_M)
     total = tl.sum(tiles)
     splits = tl.minimum(tl.maximum(splittable // tl.maximum(total, 1), 1), MAX_SPLITS)
@@ -55,22 +57,22 @@ def _plan(
     before = tl.cumsum(tiles, 0)[None, :] <= tile[:, None]
     owner = tl.sum(before.to(tl.int32), axis=1)
     used = tile < total
-    first = tl.load(query_start + owner, used, 0) * GROUP
+    first = tl.load(query_start_loc + owner, used, 0) * GROUP
     first += (tile - tl.sum(tl.where(before, tiles[None, :], 0), axis=1)) * BLOCK_M
     at, inside = entries + entry * 4, entry < size
     tl.store(at, first, mask=inside)
-    tl.store(at + 1, tl.load(query_start + owner + 1, used, 0) * GROUP, mask=inside)
-    tl.store(at + 2, tl.load(state_rows + owner, used, 0), mask=inside)
+    tl.store(at + 1, tl.load(query_start_loc + owner + 1, used, 0) * GROUP, mask=inside)
+    tl.store(at + 2, tl.load(idx_mapping + owner, used, 0), mask=inside)
     tl.store(at + 3, entry % splits * 256 + splits, mask=inside)
 
 
 def plan_tiles(work: Pass, heads: int, group: int, tuning: Tuning) -> Tiles:
     splittable = max(tuning.programs // heads, 1)
-    size = max(work.tokens * group // tuning.block_m + work.requests, splittable)
+    size = max(work.num_tokens * group // tuning.block_m + work.num_reqs, splittable)
     entries = work.count.new_empty(size, 4)
     _plan[(triton.cdiv(size, 16),)](
-        entries, work.query_start, work.state_rows, work.count, work.requests, size, splittable,
-        group, tuning.block_m, triton.next_power_of_2(len(work.state_rows)), 16,
+        entries, work.query_start_loc, work.idx_mapping, work.count, work.num_reqs, size,
+        splittable, group, tuning.block_m, triton.next_power_of_2(len(work.idx_mapping)), 16,
     )  # fmt: skip
     # After the plan, so that attention that starts early finds the entries complete.
     arrivals = entries.new_zeros(splittable * heads)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vllm.triton_utils import triton
+from vllm_dflash.compat import triton
 
 
 class Tuning(NamedTuple):
@@ -22,7 +22,7 @@ def tuning_for(
     `pairs_each` is a request's usual number for one K/V head, or None for long contexts. `short`
     says that few keys are to be read, which a drafter's graphs cannot know.
     """
-    keys = min(max(16384 // head_bytes, 32), 128)
+    keys = min(max(16384 // triton.next_power_of_2(head_bytes), 32), 128)
     if pairs_each is None:  # reading the keys is what costs, so read them for many rows at once
         return Tuning(64, keys, 256, 4, 2, 2 * units)
     block_m = min(max(triton.next_power_of_2(pairs_each), 16), 32)

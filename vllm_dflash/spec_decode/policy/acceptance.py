@@ -15,10 +15,11 @@ FADE = 40  # steps in which counts by position fall to 1/e
 
 
 def _lingering(gains: np.ndarray, seen: np.ndarray) -> float:
-    """The share of its mean gain that a poorer way keeps, once it sets the pace itself.
+    """How much of its forecast gain copying would really get without the drafter.
 
-    `seen` is what the way in use gained at the same places. Text that can be copied comes in runs,
-    so copying alone would spend more of its steps on the places where it gains little.
+    `gains` are copying's at the places where steps began, and `seen` the drafter's there. The
+    drafter hurried through the text that cannot be copied. Copying alone would spend more of its
+    steps on that text, so those places must weigh more.
     """
     steps = np.sqrt((1 + np.maximum(seen, gains)) / (1 + gains))  # between no runs and long ones
     return float(np.average(gains, weights=steps) / max(gains.mean(), 1e-9))

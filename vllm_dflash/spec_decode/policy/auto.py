@@ -6,17 +6,18 @@ time, at which `fit` then buys rows for each real step.
 
 import logging
 import math
-from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
 from vllm_dflash.spec_decode.policy.acceptance import Acceptance
-from vllm_dflash.spec_decode.policy.cost import Costs, Path
+from vllm_dflash.spec_decode.policy.cost import Costs, Path, masked_share
 from vllm_dflash.spec_decode.policy.menu import PLAIN, Menu, Way
-from vllm_dflash.spec_decode.policy.outlook import Outlook, Step
+from vllm_dflash.spec_decode.policy.outlook import Offer, Outlook
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Mode, Outcome, Plan
+from vllm_dflash.spec_decode.policy.probes import SMALL, Probes, least_drafts
 from vllm_dflash.spec_decode.policy.shapes import reserved
+from vllm_dflash.spec_decode.policy.traffic import Traffic
 from vllm_dflash.spec_decode.policy.windows import DEAD, Windows
 
 logger = logging.getLogger(f"vllm.{__name__}")  # under vLLM's handlers
@@ -25,9 +26,6 @@ SOON, LATE = 5, 64  # steps between decisions: after a change, and when settled
 MOVED = 1.35  # a change of load by this factor is decided on at once
 HOPEFUL = 1.04  # a step expected to take this much longer than hoped is an experiment
 MARGIN = 1.015  # by which another way must win
-PROBE_SHARE = 0.008  # of all time
-PROBE_GAPS = 56, 400  # steps between probes, at least and at most
-SMALL = 8  # below this many requests, one step is too small a sample
 FIRST_PROBE = 8  # steps, enough to outvote the delays of first use
 
 
@@ -41,20 +39,14 @@ class AutoPolicy:
         self.now = 0  # steps planned that decode
         self.drafted = Plan()  # by the last finished step
         self.repeats = 0  # of that plan
-        self.path = Path.RAGGED if limits.token_sizes else Path.UNIFORM  # that most steps take
-        self.other_paths = 0.0  # the recent share of the others
-
-        self.prefills: deque[int] = deque(maxlen=24)  # of the latest steps on that path
-        self.crowded = False  # most of them have one
+        self.traffic = Traffic(Path.RAGGED if limits.token_sizes else Path.UNIFORM)
+        self.probes = Probes()
 
         self.outlook: Outlook | None = None
-        self.usual = Step(PLAIN, 1, 0, 1, 1, 1)  # the decision
+        self.usual = Offer(PLAIN, 1, 0, 1, 1, 1)  # the decision
         self.usual_for: tuple[int, int, Path] | None = None  # the very step that it sizes
         self.speedup: float | None = None
         self.due, self.pause = 0, SOON
-        self.probe, self.probe_from, self.probe_until = PLAIN, 0, 0
-        self.probed = -math.inf  # when the last one ran
-        self.dropped = -math.inf  # when the drafter was last switched off
         self.probing = False  # in the step being planned
         self.fitted: dict[tuple[object, ...], Plan] = {}
 
@@ -71,31 +63,27 @@ class AutoPolicy:
         if not (requests := len(load.requests)):
             return Plan(window=self.windows.best)
         self.now += 1
-        outlook = self.outlook
+        outlook, masked = self.outlook, masked_share(load)
         if (
             outlook is None
             or self.now >= self.due
             or not 1 / MOVED < requests / outlook.requests < MOVED
             or not 1 / MOVED < (load.context + 2000) / (outlook.context + 2000) < MOVED
-            or self.usual.way not in self.menu.ways(requests, self.path is Path.RAGGED)
+            or abs(masked - outlook.masked) > 0.2
+            or self.usual.way not in self.menu.ways(requests, self.traffic.path is Path.RAGGED)
         ):
-            self._decide(requests, load.context)
+            self._decide(requests, load.context, masked)
         way = self.usual.way
-        self.probing = self.probe_from <= self.now < self.probe_until
+        self.probing = self.now in self.probes.steps
         if self.probing or (self.windows.trial and not way.depth):
-            way, self.probing, self.probed = self.probe, True, self.now
+            way, self.probing, self.probes.ran = self.probes.way, True, self.now
         width = self.menu.widest(way, requests)
         return Plan(way.depth, width, requests * width, way.tree, way.copy, self.windows.next())
 
     def fit(self, plan: Plan, load: Load) -> Plan:
         requests, path = len(load.requests), Path.of(self.limits, load)
-        if requests:
-            self.other_paths += 0.1 * ((path is not self.path) - self.other_paths)
-            if path is self.path:
-                self.prefills.append(load.prefill)
-            elif self.other_paths > 0.7:
-                self.path, self.other_paths, self.due = path, 0.0, 0
-                self.prefills.clear()
+        if requests and self.traffic.add(path, load.prefill):
+            self.due = 0
         key = plan, requests, load.prefill, path, self.probing
         if (fitted := self.fitted.get(key)) is None:
             step = self._size(plan, requests, load.prefill, path) if requests else None
@@ -127,8 +115,8 @@ class AutoPolicy:
             self.acceptances[window] = Acceptance(self.limits, self.budgets)
         return self.acceptances[window]
 
-    def _decide(self, requests: int, context: int) -> None:
-        menu, now, before, path = self.menu, self.now, self.usual, self.path
+    def _decide(self, requests: int, context: int, masked: float) -> None:
+        menu, now, before, path = self.menu, self.now, self.usual, self.traffic.path
         if path is Path.RAGGED and requests > self.limits.token_sizes[-1]:
             path = Path.UNIFORM
         self.costs.refit(now)
@@ -142,12 +130,11 @@ class AutoPolicy:
             lambda way, most, sharers: acceptance.curve(way, most, sharers, before.way, now),
             requests,
             context,
+            masked,
             self.windows.best,
         )
         ways = menu.ways(requests, path is Path.RAGGED)
-        # A rare prefill is a cost per request, but once most steps have one it shapes the step.
-        self.crowded = self.prefills.count(0) < (0.5 if self.crowded else 0.25) * len(self.prefills)
-        prefills = list(self.prefills) if self.crowded else [0]
+        prefills = self.traffic.usual_prefills()
         offers = (outlook.fastest(way, path, prefills, before) for way in ways)
         steps = {step.way: step for step in offers if step}
         plain = steps.get(PLAIN) or outlook.fastest(PLAIN, path, prefills, before)
@@ -160,8 +147,8 @@ class AutoPolicy:
             default=plain,
         )
         if before.way.depth and not usual.way.depth:
-            self.dropped = now
-        self.usual_for = None if self.crowded else (requests, 0, path)
+            self.probes.dropped = now
+        self.usual_for = None if self.traffic.crowded else (requests, 0, path)
         if self.costs.verifies.cells:
             self.speedup = usual.tokens * plain.expected_ms / usual.expected_ms
 
@@ -170,7 +157,7 @@ class AutoPolicy:
         if usual.way != before.way or abs(usual.rows - before.rows) > 0.1 * before.rows:
             self.pause = SOON if usual.expected_ms > HOPEFUL * usual.ms else 3 * SOON
         self.due = now + self.pause
-        if now >= self.probe_until or now < self.probe_from:
+        if now not in self.probes.steps:
             self._schedule_probe([way for way in steps if way != PLAIN], path, requests)
         logger.debug("step %d, %d requests: %s of %s", now, requests, usual, steps)
 
@@ -186,40 +173,26 @@ class AutoPolicy:
         return bool(with_drafter - without < DEAD)
 
     def _schedule_probe(self, ways: list[Way], path: Path, requests: int) -> None:
-        """Only a richer way shows what the usual one is missing, so run it now and then."""
-        self.probe_from = self.probe_until = 0
+        probes, usual, now = self.probes, self.usual, self.now
+        probes.steps, probes.way = range(0), ways[-1] if ways else PLAIN
         if not ways:
-            self.probe = PLAIN
             return
-        assert self.outlook is not None
-        acceptance, usual = self._acceptance(self.windows.best), self.usual
-        self.probe = way = ways[-1]
         if self._dead(requests):  # the cheapest draft will do to notice life
-            self.probe = way = next((way for way in ways if way.depth), way)
+            probes.way = next((way for way in ways if way.depth), probes.way)
         if not self.costs.verifies.cells:
-            self.probe_until = self.due = self.now + FIRST_PROBE
-            return
-        if usual.way.covers(way):
-            return
-        widest = self.menu.widest(way, requests)
-        step = self.outlook.best_buy(way, path, requests, 0, widest, usual.rate, _least(requests))
-        assert step is not None
-        lost = max(step.ms / usual.ms - step.tokens / usual.tokens, 0.01)  # in steps, per step
-        length = 1
-        if requests < SMALL:  # as large a sample as the budget allows
-            length = max(2, min(SMALL // requests, int(PROBE_SHARE * PROBE_GAPS[0] / lost)))
-        length += self.limits.lagged
-        gap = min(max(length * lost / PROBE_SHARE, PROBE_GAPS[0]), PROBE_GAPS[1])
-        if requests < SMALL and not usual.way.depth:  # a few unlucky steps may have done that
-            gap = min(gap, max(self.now - self.dropped, SOON))
-        # A probe can come to nothing, as when a prefill leaves no room for its tree.
-        start = max(acceptance.seen(way) + gap, self.probed + 3 * SOON, self.now)
-        if start <= self.due:
-            self.probe_from = int(start)
-            self.probe_until = self.probe_from + length
-            self.due = self.probe_until + 2  # when its outcomes are in
+            self.due = now + FIRST_PROBE
+            probes.steps = range(self.due)
+        elif not usual.way.covers(way := probes.way):
+            assert self.outlook is not None
+            widest, least = self.menu.widest(way, requests), least_drafts(requests)
+            offer = self.outlook.best_buy(way, path, requests, 0, widest, usual.rate, least)
+            assert offer is not None
+            seen = self._acceptance(self.windows.best).seen(way)
+            probes.schedule(offer, usual, requests, seen, range(now, self.due), self.limits.lagged)
+            if probes.steps:
+                self.due = probes.steps.stop + 2  # when its outcomes are in
 
-    def _size(self, plan: Plan, requests: int, prefill: int, path: Path) -> Step | None:
+    def _size(self, plan: Plan, requests: int, prefill: int, path: Path) -> Offer | None:
         """The most profitable step among those that the plan has reserved room for."""
         planned, outlook, usual = Way.of(plan), self.outlook, self.usual
         if outlook is None or planned == PLAIN:
@@ -229,7 +202,7 @@ class AutoPolicy:
         if as_decided and planned == usual.way and not self.probing and usual.width <= plan.width:
             return usual
 
-        least = _least(requests) if self.probing else 0
+        least = least_drafts(requests) if self.probing else 0
         chains = [way for way in ways if planned.tree and not way.tree and planned.covers(way)]
         best, most = None, -math.inf
         for way in (planned, *chains[-1:], PLAIN):
@@ -243,8 +216,3 @@ class AutoPolicy:
                 if (profit := tokens - usual.rate * step.ms) > most:
                     best, most = step, profit
         return best
-
-
-def _least(requests: int) -> int:
-    """The drafts that a probe verifies at least, to check the forecast against."""
-    return min(max(requests, 2), 64)

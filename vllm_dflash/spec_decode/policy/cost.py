@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from vllm_dflash.spec_decode.policy.surface import Surface
 # take as long as reading the weights.
 RIDGE_TOKENS = 300
 RIDGE_CONTEXT = 50_000
+MASK_TOKENS = 2  # a first guess at the cost of a row's mask, in tokens of arithmetic
 TREE_FANOUT = 4  # a guess at the rows per request in each pass of a tree drafted depth by depth
 
 
@@ -31,6 +33,11 @@ class Path(IntEnum):
         if is_ragged(limits, load) and len(load.requests) + load.prefill <= limits.token_sizes[-1]:
             return Path.RAGGED
         return Path.MIXED if load.prefill else Path.UNIFORM
+
+
+def masked_share(load: Load) -> float:
+    """0 if no request has a grammar, else from 1/4 to 1 in eighths, by the share that do."""
+    return load.grammars and max(math.ceil(8 * load.grammars / len(load.requests)), 2) / 8
 
 
 def _place(tokens: float, requests: int, context: int, tree: bool) -> list[float]:
@@ -62,10 +69,13 @@ class Costs:
             place, guess = self._draft_point(way, requests, load.context, plan.window)
             self.drafts.add(place, outcome.draft_ms / guess, now)
         # Copying is too cheap for a model of its own, so it counts as part of the verify.
-        ms = outcome.verify_ms if way.depth else device
-        place = self._verify_place(way, path, tokens, requests, load.context)
-        self.verifies.add(place, ms / (tokens / RIDGE_TOKENS + self._fixed(load.context)), now)
-        if outcome.wall_ms is not None:
+        ms, masked = outcome.verify_ms if way.depth else device, masked_share(load)
+        if masked and outcome.wall_ms is not None:
+            # Host and device wait for each other, and the host works for every row: count it all.
+            ms += max(outcome.wall_ms - device, 0)
+        place = self._verify_place(way, path, tokens, requests, load.context, masked)
+        self.verifies.add(place, ms / self._verify_guess(tokens, load.context, masked), now)
+        if outcome.wall_ms is not None and not masked:
             self.host.add(self.host_key(way, path, requests), device, outcome.wall_ms)
 
     def refit(self, now: int) -> None:
@@ -82,14 +92,13 @@ class Costs:
         return self.drafts.predict(np.array(places)) * guesses
 
     def verify_ms(
-        self, way: Way, path: Path, tokens: np.ndarray, requests: int, context: int
+        self, way: Way, path: Path, tokens: np.ndarray, requests: int, context: int, masked: float
     ) -> np.ndarray:
         """[2, tokens]: expected and hoped-for, for rising token counts."""
-        places = np.array([self._verify_place(way, path, 1, requests, context)]).repeat(
-            len(tokens), 0
-        )
+        place = self._verify_place(way, path, 1, requests, context, masked)
+        places = np.array([place]).repeat(len(tokens), 0)
         places[:, 0] = np.log2(tokens) / 3
-        ms = self.verifies.predict(places) * (tokens / RIDGE_TOKENS + self._fixed(context))
+        ms = self.verifies.predict(places) * self._verify_guess(tokens, context, masked)
         # There is no reason to hope that more tokens cost less than fewer.
         ms[1] = np.minimum(ms[0], np.maximum.accumulate(ms[1]))
         return ms
@@ -102,13 +111,21 @@ class Costs:
     def _fixed(context: int) -> float:
         return 1 + context / RIDGE_CONTEXT
 
+    def _verify_guess(self, tokens: Any, context: int, masked: float) -> Any:
+        return tokens * (1 + MASK_TOKENS * masked) / RIDGE_TOKENS + self._fixed(context)
+
     @staticmethod
     def _verify_place(
-        way: Way, path: Path, tokens: int, requests: int, context: int
+        way: Way, path: Path, tokens: int, requests: int, context: int, masked: float
     ) -> list[float]:
         # What ran before the verify matters when the device waits for the host in between.
         before = (2 if way.depth else way.copy) * (0.04 if path is Path.RAGGED else 0.4)
-        return [*_place(tokens, requests, context, way.tree), 0.7 * path, before]
+        return [
+            *_place(tokens, requests, context, way.tree),
+            0.7 * path,
+            before,
+            masked and 1 + masked,
+        ]
 
     def _draft_point(
         self, way: Way, requests: int, context: int, window: int | None

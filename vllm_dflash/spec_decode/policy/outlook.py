@@ -13,7 +13,9 @@ STICKY = 1.005  # the favour shown to the rows in use
 GRID = [2**power for power in range(18)]  # token counts at which uniform steps are priced
 
 
-class Step(NamedTuple):
+class Offer(NamedTuple):
+    """A step that could be run, with its gain and its cost."""
+
     way: Way
     width: int
     rows: int
@@ -26,12 +28,12 @@ class Step(NamedTuple):
         return self.tokens / self.ms
 
 
-def _step(
+def _offer(
     way: Way, path: Path, requests: int, widest: int, rows: int, tokens: float, ms: np.ndarray
-) -> Step:
+) -> Offer:
     expected, hoped = ms.tolist()
     width = widest if path is Path.RAGGED else rows // requests
-    return Step(way, width, rows, float(tokens), hoped, expected)
+    return Offer(way, width, rows, float(tokens), hoped, expected)
 
 
 class Outlook:
@@ -43,16 +45,18 @@ class Outlook:
         curve: Callable[[Way, int, int], np.ndarray],
         requests: int,
         context: int,
+        masked: float,
         window: int | None,
     ) -> None:
         self.menu, self.costs, self.curve = menu, costs, curve
         self.mean_widths = 1 + budgets
         self.requests, self.context, self.window = requests, context, window
+        self.masked = masked
         self.draft_ms: dict[Way, np.ndarray] = {}
         self.verify_ms: dict[tuple[object, ...], tuple[np.ndarray, np.ndarray]] = {}
         self.tables: dict[tuple[Way, Path], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
-    def fastest(self, way: Way, path: Path, prefills: Sequence[int], before: Step) -> Step | None:
+    def fastest(self, way: Way, path: Path, prefills: Sequence[int], before: Offer) -> Offer | None:
         """The step with the best rate, over these prefills, that is drafted this way.
 
         What a prefill would cost anyway is left out of its time: no plan can save that.
@@ -75,7 +79,7 @@ class Outlook:
             ms = self._ms(way, path, counts)
         tokens = self._tokens(way, path, counts / requests)
         index = (tokens / ms[1] * np.where(counts == before.rows, STICKY, 1)).argmax()
-        return _step(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
+        return _offer(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
 
     def best_buy(
         self,
@@ -86,7 +90,7 @@ class Outlook:
         widest: int,
         price: float,
         least: int,
-    ) -> Step | None:
+    ) -> Offer | None:
         """The most profitable step when a millisecond is worth `price` tokens per request.
 
         It verifies `least` drafts if it can.
@@ -98,7 +102,7 @@ class Outlook:
         ms = self._ms(way, path, counts + prefill)
         tokens = self._tokens(way, path, counts / requests)
         index = (tokens - price * ms[1]).argmax()
-        return _step(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
+        return _offer(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
 
     def _ms(self, way: Way, path: Path, totals: np.ndarray) -> np.ndarray:
         grid, ms, _ = self._table(way, path)
@@ -136,7 +140,7 @@ class Outlook:
             grid = np.array(sizes if path is Path.RAGGED else uniform)
             self.verify_ms[kind] = (
                 grid,
-                self.costs.verify_ms(way, path, grid, requests, self.context),
+                self.costs.verify_ms(way, path, grid, requests, self.context, self.masked),
             )
         return self.verify_ms[kind]
 
@@ -152,7 +156,8 @@ class Outlook:
                 times = costs.draft_ms(ways, requests, self.context, self.window)
                 self.draft_ms.update(zip(ways, times.T[:, :, None], strict=True))
             ms = ms + self.draft_ms[way]
-        ms = costs.host.step_ms(costs.host_key(way, path, requests), ms)
+        if not self.masked:  # else the host's time is in it already
+            ms = costs.host.step_ms(costs.host_key(way, path, requests), ms)
         curve = self.curve(way, self.menu.widest(way, requests) - 1, requests if ragged else 1)
         table = self.tables[way, path] = grid, ms, 1 + curve
         return table

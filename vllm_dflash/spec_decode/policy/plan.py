@@ -42,6 +42,7 @@ class Load:
     context: int  # their tokens so far, summed
     prefill: int = 0  # the step's other tokens; 0 until it has been scheduled
     uniform: bool = False  # this step takes only chains of one width
+    grammars: int = 0  # of those requests, the ones whose rows each need a mask from the host
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,57 +1,83 @@
-"""What the proposers that run a model have in common."""
+"""The interface of every source of drafts, and what those that run a model have in common."""
 
-from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
-from vllm.v1.worker.gpu.input_batch import InputBuffers
 
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Rows, Verdict
 from vllm_dflash.spec_decode.kernels.candidates import Candidates, shortlist
+from vllm_dflash.spec_decode.kernels.steer import steer_drafts
 from vllm_dflash.spec_decode.kernels.tiles import Pass
+from vllm_dflash.spec_decode.nodes import Span
+from vllm_dflash.spec_decode.rules import Rules
+
+
+class DraftSource(Protocol):
+    """Both methods only launch device work on fixed buffers, so both can be captured."""
+
+    def draft(self, pool: Pool, span: Span) -> None:
+        """Add drafts to those of the sources before it."""
+
+    def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
+        """Catch up with a committed step, given the target's hidden states for its rows."""
 
 
 class Cache(Protocol):
     """The drafter's paged K/V."""
 
-    def slots(self, rows: Rows, tokens: int) -> dict[str, Tensor]:
+    def slots(self, rows: Rows, batch: Batch, num_tokens: int) -> dict[str, Tensor]:
         """Where each layer writes these rows. Empty before the cache exists."""
 
-    def attending(self, work: Pass, rows_each: int) -> AbstractContextManager[None]:
+    def attending(self, work: Pass, batch: Batch, rows_each: int) -> AbstractContextManager[None]:
         """While open, the drafter's layers write these rows and attend for them."""
 
 
-class Proposer(ABC):
-    """Both methods only launch device work on fixed buffers, so both can be captured."""
+@dataclass(frozen=True)
+class DraftModel:
+    """A loaded drafter."""
 
-    def __init__(self, model: Any, cache: Cache, batch: Batch, max_tokens: int) -> None:
-        self.model, self.cache, self.batch = model, cache, batch
-        self.rows = Rows(InputBuffers(batch.max_requests, max_tokens, batch.device))
-        self.to_target: Tensor | None = getattr(model, "draft_id_to_target_id", None)
+    model: Any
+    cache: Cache
+    dtype: torch.dtype
+    head_dtype: torch.dtype  # the target's, if the head is borrowed
+    max_num_tokens: int
 
-    @abstractmethod
-    def draft(self, pool: Pool, requests: int, depth: int, beam: int) -> None:
-        """Fill the pool with `beam` drafts at each depth."""
 
-    @abstractmethod
-    def ingest(self, features: Tensor, query_start: Tensor, verdict: Verdict) -> None:
-        """Extend the cache by the committed tokens, given the target's features for its rows."""
+class Proposer(DraftSource):
+    def __init__(self, drafter: DraftModel, batch: Batch, rules: Rules) -> None:
+        self.drafter, self.model, self.batch, self.rules = drafter, drafter.model, batch, rules
+        self.rows = Rows.make(batch.max_num_reqs, drafter.max_num_tokens, batch.device)
+        self.to_target: Tensor | None = getattr(self.model, "draft_id_to_target_id", None)
+        self.to_draft = None if self.to_target is None else _inverse(self.to_target, batch)
 
-    def candidates(self, hidden: Tensor, requests: int, level: int | None = None) -> Candidates:
+    def candidates(
+        self, pool: Pool, hidden: Tensor, num_reqs: int, level: int | None = None
+    ) -> Candidates:
+        hidden = hidden.to(self.drafter.head_dtype)
         if self.to_target is None:
-            logits = self.model.compute_logits(hidden)
+            logits = self.model.compute_logits(hidden)[:, : self.batch.vocab_size]
         else:  # `compute_logits` would spread them over the target's whole vocabulary
             logits = self.model.logits_processor(self.model.lm_head, hidden)
-        logits = logits[:, : self.batch.vocab_size].unflatten(0, (requests, -1))
+        logits = logits.unflatten(0, (num_reqs, -1))
+        steer_drafts(logits, self.to_draft, pool, self.batch, self.rules.lists, level)
         return shortlist(logits, self.to_target, self.batch, level)
 
     def attending(
-        self, query_start: Tensor, requests: int, tokens: int, rows_each: int
+        self, query_start_loc: Tensor, num_reqs: int, num_tokens: int, rows_each: int
     ) -> AbstractContextManager[None]:
         batch = self.batch
-        work = Pass(
-            self.rows, query_start, batch.row, batch.requests, requests, tokens, batch.window
-        )
-        return self.cache.attending(work, rows_each)
+        requests = batch.idx_mapping, batch.num_reqs
+        work = Pass(self.rows, query_start_loc, *requests, num_reqs, num_tokens, batch.window)
+        return self.drafter.cache.attending(work, batch, rows_each)
+
+
+def _inverse(to_target: Tensor, batch: Batch) -> Tensor:
+    """Each target token's id in the drafter's vocabulary, or -1. `to_target` holds offsets."""
+    ids = torch.arange(len(to_target), device=batch.device)
+    table = ids.new_full((batch.vocab_size + 1,), -1, dtype=torch.int32)
+    table[(ids + to_target).clamp(0, batch.vocab_size)] = ids.int()
+    return table

@@ -39,7 +39,7 @@ class DSparkProposer(DFlashProposer):
                 markov = Markov(embeds, False, self.unembeds, opinion)
             else:
                 markov = Markov(table, True, self.unembeds, opinion, sure_weight)
-            self.step(pool, candidates, level, beam, markov)
+            self.descend(pool, candidates, level, beam, markov)
 
     def confidence(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The head's logit from the hidden state alone, and its weights on the embedding."""
@@ -50,21 +50,21 @@ class DSparkProposer(DFlashProposer):
         logit = F.linear(hidden.float(), weight[:, :size], head.proj.bias)[..., 0]
         return logit, weight[0, size:] if head.with_markov else None
 
-    def tokens_above(self, pool: Pool, requests: int, level: int, beam: int) -> Tensor:
+    def tokens_above(self, pool: Pool, num_reqs: int, level: int, beam: int) -> Tensor:
         """[requests, beam], likeliest first."""
         if level > 0:
-            return pool.token[:requests, (level - 1) * beam : level * beam]
-        anchors = self.rows.input_ids.index_select(0, self.rows.query_start[:requests])
+            return pool.token[:num_reqs, (level - 1) * beam : level * beam]
+        anchors = self.rows.input_ids.index_select(0, self.rows.query_start_loc[:num_reqs])
         return anchors[:, None].expand(-1, beam)
 
     def recur(
         self, pool: Pool, before: Tensor, hidden: Tensor, state: Tensor | None, level: int
     ) -> tuple[Tensor, Tensor | None]:
         """Gated and recurrent heads: an embedding and a state for each node above `level`."""
-        requests, beam = before.shape
+        num_reqs, beam = before.shape
         if state is not None:
-            parent = pool.parent[:requests, (level - 1) * beam : level * beam, None].long() % beam
-            state = state.unflatten(0, (requests, beam))
+            parent = pool.parent[:num_reqs, (level - 1) * beam : level * beam, None].long() % beam
+            state = state.unflatten(0, (num_reqs, beam))
             state = state.gather(1, parent.expand_as(state)).flatten(0, 1)
         hidden = hidden.repeat_interleave(beam, 0)
         embeds, state = self.model.markov_step(before.flatten(), hidden, state)

@@ -1,7 +1,5 @@
 """EAGLE, EAGLE-3 and MTP: one pass per depth, each fed the hidden state of the pass before."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,21 +7,25 @@ from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Verdict
 from vllm_dflash.spec_decode.kernels.draft_rows import context_rows, level_rows
 from vllm_dflash.spec_decode.kernels.expand import expand
-from vllm_dflash.spec_decode.proposers.base import Cache, Proposer
+from vllm_dflash.spec_decode.nodes import Span
+from vllm_dflash.spec_decode.proposers.base import DraftModel, Proposer
+from vllm_dflash.spec_decode.rules import Rules
 
-INGEST_ROWS = 4  # a request's usual number of committed tokens
+COMMITTED_ROWS = 4  # a request's usual number in one step
 
 
 class EagleProposer(Proposer):
     def __init__(
-        self, model: Any, cache: Cache, batch: Batch, max_tokens: int, like: Tensor, taps: bool
+        self, drafter: DraftModel, batch: Batch, rules: Rules, hidden_size: int, taps: bool
     ) -> None:
-        """`like` is a hidden state. With `taps`, the features are several layers side by side."""
-        super().__init__(model, cache, batch, max_tokens)
+        """With `taps`, the target's hidden states are those of several layers side by side."""
+        super().__init__(drafter, batch, rules)
         self.taps = taps
-        self.lasts = torch.zeros(max_tokens, dtype=torch.int64, device=batch.device)
-        # The outputs at each request's last committed token. The spare row takes all others.
-        self.for_head, self.for_next = like.new_zeros(2, batch.max_requests + 1, len(like))
+        self.lasts = torch.zeros(drafter.max_num_tokens, dtype=torch.int64, device=batch.device)
+        # The outputs at each request's last committed token. The spare line takes all others.
+        self.for_head, self.for_next = torch.zeros(
+            2, batch.max_num_reqs + 1, hidden_size, dtype=drafter.dtype, device=batch.device
+        )
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The states for the output head and for the next pass."""
@@ -35,26 +37,29 @@ class EagleProposer(Proposer):
         )
         return out if isinstance(out, tuple) else (out, out)
 
-    def draft(self, pool: Pool, requests: int, depth: int, beam: int) -> None:
-        rows, batch, tokens = self.rows, self.batch, requests * beam
-        for_head, for_next = self.for_head.index_select(0, batch.row[:requests]), self.for_next
-        for level in range(depth):
+    def draft(self, pool: Pool, span: Span) -> None:
+        if not span.depth:
+            return
+        rows, batch, num_reqs, beam = self.rows, self.batch, span.num_reqs, span.beam
+        for_head = self.for_head.index_select(0, batch.idx_mapping[:num_reqs])
+        for_next = self.for_next
+        for level in range(span.depth):
             if level > 0:
-                level_rows(rows, batch, requests, pool, level - 1, beam)
-                hidden = for_next.index_select(0, rows.source[:tokens])
-                with self.attending(rows.query_start, requests, tokens, beam):
+                level_rows(rows, batch, num_reqs, pool, level - 1, beam)
+                hidden = for_next.index_select(0, rows.source[: num_reqs * beam])
+                with self.attending(rows.query_start_loc, num_reqs, len(hidden), beam):
                     for_head, for_next = self.forward(hidden)
-            candidates = self.candidates(for_head, requests, level)
-            expand(pool, batch, candidates, self.to_target, level, beam)
+            candidates = self.candidates(pool, for_head, num_reqs, level)
+            expand(pool, batch, self.rules.penalties, candidates, self.to_target, level, beam)
 
-    def ingest(self, features: Tensor, query_start: Tensor, verdict: Verdict) -> None:
-        tokens = len(features)
-        context_rows(self.rows, query_start, tokens, self.batch, verdict, self.lasts)
+    def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
+        num_tokens, hidden = len(aux_hidden_states), aux_hidden_states.to(self.drafter.dtype)
+        context_rows(self.rows, query_start_loc, num_tokens, self.batch, verdict, self.lasts)
         if self.taps:
-            features = self.model.combine_hidden_states(features)
-        hidden = features.index_select(0, self.rows.source[:tokens])
-        requests = min(tokens, self.batch.max_requests)
-        with self.attending(query_start, requests, tokens, INGEST_ROWS):
+            hidden = self.model.combine_hidden_states(hidden)
+        hidden = hidden.index_select(0, self.rows.source[:num_tokens])
+        num_reqs = min(num_tokens, self.batch.max_num_reqs)
+        with self.attending(query_start_loc, num_reqs, num_tokens, COMMITTED_ROWS):
             for_head, for_next = self.forward(hidden)
-        self.for_head.index_copy_(0, self.lasts[:tokens], for_head)
-        self.for_next.index_copy_(0, self.lasts[:tokens], for_next)
+        self.for_head.index_copy_(0, self.lasts[:num_tokens], for_head)
+        self.for_next.index_copy_(0, self.lasts[:num_tokens], for_next)

@@ -1,5 +1,7 @@
 """How many nodes a draft holds, and how much cache it needs past a request's last token."""
 
+from typing import NamedTuple
+
 from vllm_dflash.spec_decode.policy.plan import Mode, Plan
 
 NODES = 64  # rows of a tree, its root included: a node's ancestors fit one int64
@@ -21,3 +23,25 @@ def lookahead_of(plan: Plan, block: bool, reach: int) -> int:
     """Cache slots to reserve beyond the scheduled tokens."""
     drafter = plan.depth if block else (plan.depth - 1) * beam_of(plan.mode, block, reach)
     return max(drafter, plan.width - 1 if plan.tree else 0)
+
+
+class Span(NamedTuple):
+    """The part of the pool that one step's drafts fill: the drafter's, then a grafted chain."""
+
+    num_reqs: int
+    depth: int  # the drafter's; 0 if it does not run
+    beam: int
+    reach: int  # the longest chain
+
+    @property
+    def drafted(self) -> int:
+        return self.depth * self.beam
+
+    @property
+    def size(self) -> int:
+        """A power of two that holds both."""
+        return POOL if self.beam > 1 else max(32, 1 << (2 * self.reach - 1).bit_length())
+
+    @property
+    def warps(self) -> int:
+        return 4 if self.beam > 1 else 1

@@ -1,5 +1,6 @@
-"""Keeps the convolutions' state right when vLLM's own step replays our forward graphs."""
+"""Keeps the convolutions' state right when the fallback replays our forward graphs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +10,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_dflash.model_executor.attention.short_conv import ShortConvBackend, WindowedShortConv
-from vllm_dflash.model_executor.attention.short_conv_step import ShortConvRecurrence
+from vllm_dflash.model_executor.models.lfm2.conv import ShortConvBackend, WindowedShortConv
 from vllm_dflash.model_executor.sizes import token_sizes
 
 
@@ -19,8 +19,8 @@ class ShortConvModelState(MambaHybridModelState):
 
     def __init__(self, vllm_config: VllmConfig, model: nn.Module, *args: Any) -> None:
         super().__init__(vllm_config, model, *args)
-        self.recurrence: ShortConvRecurrence | None = None  # if the engine has a captured step
-        self.replayed = False
+        # Set for one step that replays them: saves the state, given how many tokens were sampled.
+        self.commit: Callable[[Tensor], None] | None = None
         layers = [module for module in model.modules() if isinstance(module, WindowedShortConv)]
         # Each layer's inputs, kept until acceptance. Made here so that vLLM counts the memory.
         self.inputs = torch.zeros(
@@ -41,10 +41,7 @@ class ShortConvModelState(MambaHybridModelState):
         *args: Any,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        self.replayed = False
-        if self.recurrence is not None and cudagraph_mode == CUDAGraphMode.FULL:
-            self.replayed = True
-            self.recurrence.before(input_batch.idx_mapping_np, input_batch.num_scheduled_tokens)
+        if self.commit is not None:
             attn_groups = [
                 [group for group in groups if group.backend is not ShortConvBackend]
                 for groups in attn_groups
@@ -54,7 +51,8 @@ class ShortConvModelState(MambaHybridModelState):
         )
 
     def postprocess_state(self, idx_mapping: Tensor, num_sampled: Any, *args: Any) -> None:
-        if self.recurrence is not None and self.replayed:
-            self.recurrence.commit_chains(num_sampled)
+        commit, self.commit = self.commit, None
+        if commit is not None:
+            commit(num_sampled)
         else:
             super().postprocess_state(idx_mapping, num_sampled, *args)

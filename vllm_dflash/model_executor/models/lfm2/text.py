@@ -13,8 +13,9 @@ from vllm.model_executor.models.lfm2 import Lfm2ForCausalLM
 from vllm.model_executor.models.lfm2_moe import Lfm2MoeForCausalLM
 from vllm.sequence import IntermediateTensors
 
-from vllm_dflash.model_executor.attention.short_conv import WindowedShortConv
-from vllm_dflash.model_executor.attention.short_conv_state import ShortConvModelState
+from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.models.lfm2.conv import WindowedShortConv
+from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
 from vllm_dflash.settings import settings_of
 
 
@@ -56,7 +57,7 @@ class Taps(Lfm2Target, EagleModelMixin):
         self.start_layer, self.end_layer = self.model.start_layer, self.model.end_layer
         for module in self.model.modules():
             if isinstance(module, ShortConv):
-                module.__class__ = WindowedShortConv  # vLLM's layers take no class to build
+                patches.change_class(module, WindowedShortConv)
 
     @property
     def layers(self) -> nn.ModuleList:

@@ -1,9 +1,9 @@
-"""LFM2-VL as a target. Its language model, from `lfm2_text`, has the taps."""
+"""LFM2-VL as a target. Its language model, from `text`, has the taps."""
 
 from vllm.model_executor.models.interfaces import SupportsEagle3
 from vllm.model_executor.models.lfm2_vl import Lfm2VLForConditionalGeneration
 
-from vllm_dflash.model_executor.models.lfm2_text import Lfm2Target
+from vllm_dflash.model_executor.models.lfm2.text import Lfm2Target
 
 
 class TappedLfm2Vl(Lfm2Target, Lfm2VLForConditionalGeneration, SupportsEagle3):

@@ -10,6 +10,8 @@ from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilde
 from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
 from vllm.v1.worker.utils import AttentionGroup
 
+from vllm_dflash.model_executor import patches
+
 
 def build_for_any_width(
     builder: BaseMambaAttentionMetadataBuilder, batch: CommonAttentionMetadata
@@ -26,5 +28,4 @@ def adapt_builders(attn_groups: Iterable[Iterable[AttentionGroup]]) -> None:
     for group in chain.from_iterable(attn_groups):
         for builder in group.metadata_builders:
             if isinstance(builder, Mamba2AttentionMetadataBuilder):
-                capture = partial(build_for_any_width, builder)
-                builder.build_for_cudagraph_capture = capture  # type: ignore[assignment]
+                patches.capture_metadata_with(builder, partial(build_for_any_width, builder))

@@ -1,0 +1,121 @@
+"""The core's one door to vLLM, and every difference between the releases that we support."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import vllm
+from torch import Tensor
+from vllm.compilation.counter import compilation_counter
+from vllm.compilation.cudagraph_pool import capture_pool
+from vllm.distributed.parallel_state import graph_capture
+from vllm.platforms import current_platform
+from vllm.triton_utils import tl, triton
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, gumbel_sample, murmur3_uniform32
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
+from vllm.v1.worker.gpu.sample.min_p import apply_min_p
+
+__all__ = [
+    "LogprobsTensors",
+    "apply_min_p",
+    "apply_top_k_top_p",
+    "async_copy_to_np",
+    "async_tensor_h2d",
+    "compute_topk_scores",
+    "current_platform",
+    "gumbel_noised_argmax",
+    "gumbel_sample",
+    "murmur3_uniform32",
+    "tl",
+    "triton",
+]
+
+IS_0_35 = vllm.__version__.startswith("0.35.")
+BLOCK_BEFORE = -1  # for a checkpoint: the block before that of the request's last token
+
+
+@contextmanager
+def recording_graphs(config: Any, device: torch.device) -> Iterator[Callable[..., Any]]:
+    """Gives a function that turns a call into a CUDA graph, in the pool of vLLM's own."""
+    with graph_capture(device) as context:
+
+        def record(function: Callable[..., None], *arguments: Any) -> torch.cuda.CUDAGraph:
+            if device.type == "cuda":  # the emulator has nothing to compile
+                function(*arguments)
+            graph = torch.cuda.CUDAGraph()
+            with (
+                capture_pool(current_platform.get_global_graph_pool(), config) as pool,
+                torch.cuda.graph(graph, pool, stream=context.stream),
+            ):
+                function(*arguments)
+            compilation_counter.num_cudagraph_captured += 1
+            return graph
+
+        yield record
+
+
+def apply_top_k_then_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """For batches in which every row with a top-p also has a top-k."""
+    promise = {"has_topp_only_rows": False} if IS_0_35 else {}
+    return apply_top_k_top_p(logits, top_k, top_p, **promise)
+
+
+def reserve_top_k_workspace(rows: int, vocab_size: int, device: torch.device) -> object:
+    """Call before capturing, and keep the result for as long as the graphs.
+
+    vLLM replaces this workspace when a batch outgrows it, which would free the graphs' memory.
+    """
+    if device.type != "cuda":
+        return None
+    if not IS_0_35:
+        return topk_topp_triton.buffers(device, rows, vocab_size)
+    # Here it stops growing at one row for each multiprocessor.
+    top_k = torch.ones(256, dtype=torch.int32, device=device)
+    apply_top_k_top_p(torch.randn(len(top_k), vocab_size, device=device), top_k, top_k.float())
+    return None
+
+
+def prefill_checkpoints(
+    scheduled: Any,
+    req_ids: Sequence[str],
+    group_id: int,
+    chunks: dict[int, tuple[int, int]],
+    block_size: int,
+    config: Any,
+) -> np.ndarray:
+    """Where the prefix cache expects a recurrent state from inside a prompt chunk.
+
+    `chunks` has each chunk's end and length, by batch position. The result is [requests, 2]: the
+    chunk's tokens before the checkpoint, or 0 for none, and the block that takes the state.
+    """
+    found = np.zeros((len(req_ids), 2), dtype=np.int32)
+    if not IS_0_35:
+        named = (scheduled.mamba_prefill_checkpoints or {}).get(group_id, {})
+        for position in chunks:
+            found[position] = named.get(req_ids[position], 0)
+        return found
+
+    from vllm.model_executor.layers.mamba.abstract import get_kv_cache_checkpoint_alignment
+    from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
+
+    cache, alignment = config.cache_config, get_kv_cache_checkpoint_alignment(config)
+    if chunks and alignment is not None and cache.cache_hit_alignment_tokens is not None:
+        ends, lengths = map(list, zip(*chunks.values(), strict=True))
+        found[list(chunks), 0], _ = compute_mamba_prefill_checkpoints(
+            ends,
+            lengths,
+            cache.hash_block_size,
+            block_size,
+            alignment,
+            cache.cache_hit_alignment_tokens,
+            config.num_hash_lookahead_tokens,
+        )
+        found[:, 1] = BLOCK_BEFORE
+    return found

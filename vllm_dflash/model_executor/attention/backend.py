@@ -1,0 +1,52 @@
+"""What we need to know of one of vLLM's attention back ends."""
+
+import inspect
+from typing import Any, ClassVar
+
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.utils import AttentionGroup
+
+from vllm_dflash.spec_decode.kernels.attention import Layer
+
+
+class Backend:
+    """Its cache must be [pages, K/V heads, page size, K and V], as our kernel reads it."""
+
+    # vLLM's classes, by name. Their subclasses attend in other ways.
+    backend_class: ClassVar[str]
+    impl_class: ClassVar[str]
+    # The implementation's arguments that `backends.obstacle` or our kernel takes care of.
+    known_arguments: ClassVar[frozenset[str]] = frozenset(
+        {
+            "num_heads", "head_size", "scale", "num_kv_heads", "alibi_slopes", "sliding_window",
+            "kv_cache_dtype", "logits_soft_cap", "attn_type", "kv_sharing_target_layer_name",
+            "sinks",
+        }
+    )  # fmt: skip
+
+    def obstacle(self, impl: Any) -> str | None:
+        """Why our kernel cannot stand in for this implementation."""
+        stock = getattr(impl, "stock", type(impl))
+        if stock.__name__ != self.impl_class:
+            return f"{stock.__name__} attention"
+        if unknown := inspect.signature(stock).parameters.keys() - self.known_arguments:
+            return f"attention that takes {min(unknown)}"
+        return None
+
+    def captures_ragged_batches(self, group: AttentionGroup, config: Any) -> bool:
+        support = group.get_metadata_builder().get_cudagraph_support(config, group.kv_cache_spec)
+        return support == AttentionCGSupport.ALWAYS
+
+    def before_build(self, builder: Any, num_tokens: int) -> None:
+        """Its metadata is about to be built for a pass of this size."""
+
+    def reads_context(self, layer: Any) -> bool:
+        """Whether it has `attend_context` for this layer."""
+        return False
+
+    def attend_context(
+        self, output: Tensor, query: Tensor, cache: Tensor, metadata: Any, scores: Layer
+    ) -> Tensor:
+        """Attend to the contexts alone. Returns the log of each row's sum of weights."""
+        raise NotImplementedError

@@ -1,0 +1,42 @@
+"""FlashAttention. Version 3 reads long contexts faster than our kernel does."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
+
+from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.attention.backend import Backend
+from vllm_dflash.spec_decode.kernels.attention import Layer
+
+# It keeps a float32 output per token and split; a large step needs few splits.
+SPLIT_TOKENS = 4096
+
+
+class Flash(Backend):
+    backend_class, impl_class = "FlashAttentionBackend", "FlashAttentionImpl"
+
+    def before_build(self, builder: Any, num_tokens: int) -> None:
+        patches.limit_flash_splits(builder, max(SPLIT_TOKENS // num_tokens, 1))
+
+    def reads_context(self, layer: Any) -> bool:
+        return (
+            layer.impl.vllm_flash_attn_version == 3
+            and layer.sliding_window is None
+            and not layer.kv_cache_dtype.startswith("fp8")
+        )
+
+    def attend_context(
+        self, output: Tensor, query: Tensor, cache: Tensor, metadata: Any, scores: Layer
+    ) -> Tensor:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func  # needs a GPU
+
+        keys, values = map(canonicalize_singleton_dim_strides, cache.transpose(1, 2).chunk(2, -1))
+        _, lse = flash_attn_varlen_func(
+            query, keys, values, metadata.max_query_len, metadata.query_start_loc,
+            metadata.max_seq_len, seqused_k=metadata.seq_lens, softmax_scale=scores.scale,
+            softcap=scores.softcap, block_table=metadata.block_table, out=output,
+            scheduler_metadata=metadata.scheduler_metadata, num_splits=metadata.max_num_splits,
+            fa_version=3, return_softmax_lse=True,
+        )  # fmt: skip
+        return lse

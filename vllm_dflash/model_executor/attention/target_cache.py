@@ -1,0 +1,127 @@
+"""The target's K/V cache in captured passes. Its metadata is built on the device."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappings_by_layer
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.utils import AttentionGroup
+
+from vllm_dflash.model_executor.attention.backend import Backend
+from vllm_dflash.model_executor.attention.backends import backend_of, outruns_backend
+from vllm_dflash.model_executor.attention.paged import ContextPass, RowMetadata, page_table, route
+from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.buffers import Rows, Verdict
+from vllm_dflash.spec_decode.kernels.move_kv import Mover
+from vllm_dflash.spec_decode.kernels.paging import gather_tables, map_slots
+from vllm_dflash.spec_decode.kernels.tiles import Pass
+from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
+
+USUAL_ROWS = 4  # per request, where there are enough requests for it to matter
+
+
+def target_groups(runner: GPUModelRunner) -> list[AttentionGroup]:
+    drafter: set[str] = getattr(runner.speculator, "draft_attn_layer_names", set())
+    groups = [group for each in runner.attn_groups for group in each]
+    return [
+        replace(group, layer_names=names)
+        for group in groups
+        if (names := [name for name in group.layer_names if name not in drafter])
+    ]
+
+
+def _backend(group: AttentionGroup) -> Backend:
+    backend = backend_of(group.backend)
+    assert backend is not None, "other back ends take the fallback"
+    return backend
+
+
+class TargetCache:
+    def __init__(self, runner: GPUModelRunner, batch: Batch, tree_requests: int) -> None:
+        self.runner, self.batch, self.tree_requests = runner, batch, tree_requests
+        self.tables, self.config = runner.block_tables, runner.kv_cache_config
+        self.layers = layers = runner.compilation_config.static_forward_context
+        self.groups = [
+            g for g in target_groups(runner) if isinstance(g.kv_cache_spec, AttentionSpec)
+        ]
+        own = [layers[name] for group in self.groups for name in group.layer_names]
+        # Fusing a quantisation into attention takes the back end's kernel.
+        fused = runner.compilation_config.pass_config.fuse_attn_quant
+        self.takes_chains = not fused and all(map(outruns_backend, own))
+        if tree_requests or self.takes_chains:
+            route(own)
+        self.movers = [
+            Mover([layers[name].kv_cache for name in g.layer_names], page_table(g, self.tables))
+            for g in (self.groups if tree_requests else ())
+        ]
+
+    def locate(self, rows: Rows, num_tokens: int) -> None:
+        """Fill vLLM's slot mappings and block tables, as its own step would."""
+        batch, tables = self.batch, self.tables
+        num_reqs = min(num_tokens, batch.max_num_reqs)
+        for index, group in {g.kv_cache_group_id: g for g in self.groups}.items():
+            table = page_table(group, tables)._replace(block_stride=tables.block_sizes[index])
+            map_slots(tables.slot_mappings[index, :num_tokens], rows, batch, table)
+            window = self.config.kv_cache_groups[index].sliding_window_reach
+            gather_tables(tables.input_block_tables[index], table, batch, rows, window, num_reqs)
+
+    def slots(self, num_tokens: int) -> dict[str, torch.Tensor]:
+        return build_slot_mappings_by_layer(self.tables.slot_mappings[:, :num_tokens], self.config)
+
+    def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:
+        if shape.kernel is Kernel.BACKEND:
+            return self._for_backend(rows, shape, rows.seq_lens, causal=True)
+        batch, long = self.batch, shape.kernel is Kernel.LONG
+        num_reqs = min(shape.num_tokens, self.tree_requests if long else batch.max_num_reqs)
+        requests = batch.idx_mapping, batch.num_reqs
+        work = Pass(rows, rows.query_start_loc, *requests, num_reqs, shape.num_tokens)
+        contexts = None
+        by_layer: dict[str, Any] = {}
+        for group in self.groups:
+            table, names, backend = (
+                page_table(group, self.tables),
+                group.layer_names,
+                _backend(group),
+            )
+            if long and all(backend.reads_context(self.layers[name]) for name in names):
+                if contexts is None:  # one call builds every group's
+                    lengths = rows.seq_lens - rows.query_start_loc.diff()
+                    contexts = self._for_backend(rows, shape, lengths, causal=False)
+                context = ContextPass(backend, contexts[names[0]], batch.num_computed_tokens)
+                metadata = RowMetadata(work, table, USUAL_ROWS, short=True, context=context)
+            else:
+                metadata = RowMetadata(work, table, None if long else USUAL_ROWS, short=not long)
+            by_layer |= dict.fromkeys(names, metadata)
+        return by_layer
+
+    def _for_backend(
+        self, rows: Rows, shape: Shape, seq_lens: torch.Tensor, causal: bool
+    ) -> dict[str, Any]:
+        """The back end's builder runs inside the graph."""
+        num_tokens = shape.num_tokens
+        num_reqs = min(num_tokens, self.batch.max_num_reqs)
+        by_cache: list[list[AttentionGroup]] = [[] for _ in self.runner.attn_groups]
+        for group in self.groups:
+            by_cache[group.kv_cache_group_id].append(group)
+            _backend(group).before_build(group.get_metadata_builder(), num_tokens)
+        return build_attn_metadata(
+            by_cache,
+            num_reqs,
+            num_tokens,
+            rows.query_start_loc[: num_reqs + 1],
+            torch.arange(num_reqs + 1, dtype=torch.int32, device="cpu") * num_tokens // num_reqs,
+            shape.max_query_len,
+            seq_lens,
+            self.runner.max_model_len,
+            [table[:num_reqs] for table in self.tables.input_block_tables],
+            self.tables.slot_mappings[:, :num_tokens],
+            self.config,
+            positions=rows.positions[:num_tokens],
+            causal=causal,
+        )
+
+    def commit(self, verdict: Verdict, num_reqs: int) -> None:
+        for mover in self.movers:
+            mover.move(self.batch, verdict, min(num_reqs, self.tree_requests))

@@ -1,0 +1,98 @@
+"""Takes one scheduled batch through the captured step, across vLLM's calls to the runner."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.states import RequestState
+
+from vllm_dflash.model_executor.messages import DraftTree, Order, TreeMasks
+from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, mark, unpack_output
+from vllm_dflash.model_executor.target import TargetModel
+from vllm_dflash.spec_decode.step.interfaces import Work
+from vllm_dflash.spec_decode.step.sampling import HostMasks
+from vllm_dflash.spec_decode.step.step import CapturedStep
+
+
+class CapturedRun:
+    """`launch`, then `finish`. Neither waits for the device, unless grammars need the drafts."""
+
+    def __init__(
+        self,
+        step: CapturedStep,
+        target: TargetModel,
+        states: RequestState,
+        scheduled: SchedulerOutput,
+        order: Order,
+    ) -> None:
+        self.step, self.misses = step, step.graphs.misses
+        drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
+        self.req_ids = req_ids = [*drafts, *(req_id for req_id in counts if req_id not in drafts)]
+        idx_mapping = np.array([states.req_id_to_index[req_id] for req_id in req_ids])
+        reserved = np.zeros(len(req_ids), dtype=np.int32)
+        reserved[: len(drafts)] = [len(placeholders) for placeholders in drafts.values()]
+        num_fixed = np.array([counts[req_id] for req_id in req_ids]) - reserved
+        prefilled = states.num_computed_prefill_tokens[idx_mapping] + num_fixed
+        self.work = Work(
+            order.plan,
+            len(order.load.requests),
+            states.max_model_len,
+            idx_mapping,
+            num_fixed,
+            reach=np.minimum(reserved, order.plan.width - 1) * order.plan.proposes,
+            emits=prefilled >= states.prefill_len.np[idx_mapping],
+            mean_context=int(states.num_computed_tokens_np[idx_mapping].sum()) / len(req_ids),
+            lora_slot=target.adapters.activate(req_ids, idx_mapping) if target.adapters else None,
+        )
+        if target.recurrence:
+            target.recurrence.before(scheduled, req_ids, idx_mapping, num_fixed)
+
+    def launch(self, forced: Mapping[str, Sequence[int]] | None = None) -> dict[str, DraftTree]:
+        """Draft, and start the target. `forced` has the text that each grammar forces, if any.
+
+        Returns the trees of the requests in it, so that their masks are made while the target runs.
+        """
+        step, work = self.step, self.work
+        at = self._positions(list(forced or ()))
+        texts = {i: text for i, text in zip(at, (forced or {}).values(), strict=True) if text}
+        started = mark()
+        self.forecast = step.draft(work, texts)
+        parts = (step.tree.token, step.tree.parent, step.tree.num_verified) if at else ()
+        copies = [async_copy_to_np(part[: max(at) + 1]) for part in parts]
+        self.drafting = Span(started, mark())
+        self.shape = step.forward(work)
+        if not at:
+            return {}
+        self.drafting.end.synchronize()  # a host sync
+        tokens, parents, verified = copies
+        sizes = {i: 1 + verified[i] if work.reach[i] else 1 for i in at}
+        return {
+            self.req_ids[i]: DraftTree(tokens[i, :size].tolist(), parents[i, :size].tolist())
+            for i, size in sizes.items()
+        }
+
+    def finish(self, masks: TreeMasks | None) -> PendingOutput:
+        step, work, req_ids, bits = self.step, self.work, self.req_ids, None
+        if masks is not None:
+            at = self._positions(masks.structured_output_request_ids)
+            bits = HostMasks(at, masks.num_nodes, masks.grammar_bitmask)
+        packed, scores = step.sample(work, self.shape, bits)
+        verifying = Span(self.drafting.end, mark())
+        step.commit(self.shape)
+        missed = step.graphs.misses > self.misses
+        measures = Measures(self.drafting, verifying, missed, self.forecast)
+
+        def read() -> ModelRunnerOutput:
+            output = unpack_output(req_ids, packed, measures.read())
+            output.logprobs = scores and scores.tolists(packed[:, 0])
+            if work.plan.tree:  # its unverified nodes are alternatives, not drafts that were cut
+                output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req
+            return output
+
+        return PendingOutput(read)
+
+    def _positions(self, req_ids: Sequence[str]) -> list[int]:
+        positions = {req_id: i for i, req_id in enumerate(self.req_ids)} if req_ids else {}
+        return [positions[req_id] for req_id in req_ids]

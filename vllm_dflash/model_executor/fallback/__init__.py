@@ -1,0 +1,1 @@
+"""vLLM's own step, with our drafts. It may use the captured step, never the reverse."""

@@ -1,0 +1,87 @@
+"""The forward graphs of vLLM's own step."""
+
+import math
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_dflash.model_executor import patches
+from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
+from vllm_dflash.spec_decode.step.step import CapturedStep
+
+INPUTS = ("input_ids", "positions", "is_padding", "query_start_loc", "seq_lens")
+
+
+def plan_graphs_per_width(runner: GPUModelRunner, widths: dict[int, int]) -> None:
+    """For an engine with no captured step. `widths` has the largest batch of each."""
+    config = runner.vllm_config
+    # Data-parallel ranks choose their own widths, so they need graphs that take any.
+    support = get_attn_cg_support(runner.attn_groups, config).min_cg_support
+    ragged = runner.dp_size > 1 and support == AttentionCGSupport.ALWAYS
+    manager = ModelCudaGraphManager(
+        config,
+        runner.device,
+        runner.compilation_config.cudagraph_mode,
+        {runner.decode_query_len: runner.max_num_reqs} if ragged else widths,
+        lora_capture_cases=runner.lora_capture_cases,
+        varlen_decode=ragged,
+        ubatch_runner=runner.ubatch_runner,
+    )
+    patches.replace_part(runner, "cudagraph_manager", manager)
+    if (first := getattr(runner.speculator, "prefill_cudagraph_manager", None)) is not None:
+        # The first pass of vLLM's speculator runs over the target's rows.
+        lens = manager.decode_max_reqs
+        first = type(first)(config, runner.device, first.cudagraph_mode, lens, varlen_decode=ragged)
+        patches.replace_part(runner.speculator, "prefill_cudagraph_manager", first)
+
+
+class SharedGraphs(ModelCudaGraphManager):
+    """Replays the captured step's forward graphs, so that none is captured twice."""
+
+    def __init__(self, runner: GPUModelRunner, step: CapturedStep) -> None:
+        super().__init__(runner.vllm_config, runner.device, CUDAGraphMode.NONE, {1: 1})
+        self.step, self.inputs = step, runner.input_buffers
+
+    def needs_capture(self) -> bool:
+        return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+
+    def capture(self, *args: Any, **kwargs: Any) -> None:
+        """The runner captures these along with the rest of the step."""
+
+    def dispatch(
+        self,
+        num_reqs: int,
+        num_tokens: int,
+        uniform_token_count: int | None,
+        num_active_loras: int,
+        max_query_len: int | None = None,
+        num_ubatches: int = 1,
+    ) -> BatchExecutionDescriptor:
+        step, longest = self.step, max_query_len or num_tokens
+        shape = step.target.shape(num_tokens, longest, False, math.inf, num_active_loras > 0)
+        if shape is None or (step.run_target, shape) not in step.graphs.captured:
+            return BatchExecutionDescriptor(
+                CUDAGraphMode.NONE, num_tokens, num_reqs, num_active_loras=num_active_loras
+            )
+        return BatchExecutionDescriptor(
+            CUDAGraphMode.FULL,
+            shape.num_tokens,
+            min(shape.num_tokens, self.max_num_reqs),
+            max_query_len=shape.max_query_len,
+            num_active_loras=max(num_active_loras, shape.lora),
+        )
+
+    def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:
+        step, num_tokens = self.step, desc.num_tokens
+        for name in INPUTS:
+            ours = getattr(step.rows, name)
+            ours.copy_(getattr(self.inputs, name)[: len(ours)])
+        lora = desc.num_active_loras > 0
+        shape = Shape(num_tokens, desc.max_query_len or num_tokens, Kernel.BACKEND, lora)
+        step.graphs.run(step.run_target, shape)
+        last, aux = step.hidden_states
+        return last[:num_tokens] if last is aux else (last[:num_tokens], [aux[:num_tokens]])

@@ -1,0 +1,48 @@
+"""Drafts that need no model: copies of a request's own text, and text that its grammar forces."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_dflash.compat import async_tensor_h2d
+from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.buffers import Pool, Verdict
+from vllm_dflash.spec_decode.kernels.copy_match import find_matches
+from vllm_dflash.spec_decode.kernels.graft import graft_copy, graft_forced
+from vllm_dflash.spec_decode.nodes import Span
+from vllm_dflash.spec_decode.proposers.base import DraftSource
+
+
+class CopiedText(DraftSource):
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def draft(self, pool: Pool, span: Span) -> None:
+        graft_copy(pool, self.batch, find_matches(self.batch, span.num_reqs), span)
+
+    def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
+        """The text is all that it reads."""
+
+
+class ForcedText(DraftSource):
+    """Comes last: where a grammar forces text, that takes the place of a copy."""
+
+    def __init__(self, batch: Batch, reach: int) -> None:
+        self.batch, self.reach = batch, reach
+        self.tokens = batch.num_fixed.new_zeros(batch.max_num_reqs, 1 + reach, dtype=torch.int32)
+
+    def upload(self, forced: Mapping[int, Sequence[int]]) -> None:
+        """By position in the batch. Read only in a step whose header says `forced`."""
+        table = np.zeros(self.tokens.shape, dtype=np.int32)
+        for request, tokens in forced.items():
+            table[request, 0] = count = min(len(tokens), self.reach)
+            table[request, 1 : 1 + count] = tokens[:count]
+        async_tensor_h2d(table, out=self.tokens)
+
+    def draft(self, pool: Pool, span: Span) -> None:
+        graft_forced(pool, self.batch, self.tokens, span)
+
+    def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
+        """The grammars live on the host."""

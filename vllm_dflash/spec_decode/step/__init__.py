@@ -1,0 +1,1 @@
+"""The captured step: draft, forward, sample, commit."""

@@ -1,0 +1,128 @@
+"""Drafting: a plan in, a sorted tree for each request out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from vllm_dflash.compat import async_copy_to_np
+from vllm_dflash.spec_decode.batch import NO_WINDOW, BatchWriter, Header
+from vllm_dflash.spec_decode.buffers import Pool, Tree, Verdict
+from vllm_dflash.spec_decode.kernels.arrange import arrange
+from vllm_dflash.spec_decode.kernels.calibration import Calibration
+from vllm_dflash.spec_decode.kernels.layout import share_budget
+from vllm_dflash.spec_decode.nodes import NODES, Span, beam_of
+from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Policy
+from vllm_dflash.spec_decode.policy.shapes import pad
+from vllm_dflash.spec_decode.proposers.base import DraftSource
+from vllm_dflash.spec_decode.proposers.text import CopiedText, ForcedText
+from vllm_dflash.spec_decode.step.graphs import Call, Graphs
+from vllm_dflash.spec_decode.step.interfaces import SamplingSettings, Work
+
+FORECAST_REQUESTS = 64  # a sample is enough for the policy
+CHEAP_ROWS = 128  # up to which a drafter's pass costs little more than reading its weights
+
+
+class DraftingConfig(NamedTuple):
+    reach: int
+    block: bool  # the drafter proposes all its depths in one pass
+    copy: bool
+    follow_noise: bool  # drafts for sampled requests take the target's noise
+    whole_trees: bool  # never narrow a tree for a large batch
+
+
+class Drafting:
+    """Serves the captured step, and any other that can verify its trees or chains."""
+
+    def __init__(
+        self,
+        config: DraftingConfig,
+        writer: BatchWriter,
+        settings: SamplingSettings,
+        drafter: DraftSource | None,
+    ) -> None:
+        self.config, self.writer, self.settings = config, writer, settings
+        self.batch = batch = writer.batch
+        self.forced = ForcedText(batch, config.reach)
+        sources = drafter, CopiedText(batch) if config.copy else None, self.forced
+        self.sources: list[DraftSource] = [source for source in sources if source]
+        self.pool = Pool.make(batch.max_num_reqs, batch.device)
+        self.tree = Tree.make(batch.max_num_reqs, batch.device)
+        self.verdict = Verdict.make(batch.max_num_reqs, config.reach, batch.device)
+        self.calibration = Calibration(batch.device)
+
+    def run(
+        self,
+        work: Work,
+        limits: Limits,
+        graphs: Graphs,
+        forced: Mapping[int, Sequence[int]] | None = None,
+    ) -> np.ndarray | None:
+        """Upload the batch and draft for it. Returns the forecast, on its way to the host."""
+        self._upload(work, bool(forced))
+        if not (num_drafting := work.num_drafting):
+            return None
+        if forced:
+            self.forced.upload(forced)
+        graphs.run(self.draft, pad(limits.request_sizes, work.num_decoding), work.plan.mode)
+        return async_copy_to_np(self.tree.forecast[: min(num_drafting, FORECAST_REQUESTS)])
+
+    def draft(self, num_reqs: int, mode: Mode) -> None:
+        config = self.config
+        beam = beam_of(mode, config.block, config.reach)
+        if not (config.block or config.whole_trees):  # a large batch verifies few nodes each
+            beam = min(beam, max(CHEAP_ROWS // num_reqs, 1))
+        span = Span(num_reqs, mode.depth, beam, config.reach)
+        for source in self.sources:
+            source.draft(self.pool, span)
+        self.calibration.refresh()
+        arrange(self.tree, self.pool, self.batch, self.calibration.costs, span)
+        share_budget(self.tree, self.batch, num_reqs, NODES - 1 if mode.tree else config.reach)
+
+    def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor) -> None:
+        """After a step is committed, with the target's hidden states for its rows."""
+        num_reqs = min(len(aux_hidden_states), self.batch.max_num_reqs)
+        self.calibration.count(self.batch, self.tree, self.verdict, num_reqs)
+        for source in self.sources:
+            source.learn(aux_hidden_states, query_start_loc, self.verdict)
+
+    def calls(self, limits: Limits, policy: Policy) -> Iterator[Call]:
+        """Every `draft` that a plan can ask for, largest first."""
+        for num_reqs in reversed(limits.request_sizes):
+            modes = {*policy.modes(num_reqs), *([Mode(0)] if self.config.copy else [])}
+            for mode in sorted(modes, reverse=True):
+                if not mode.tree or num_reqs <= limits.tree_requests:
+                    yield self.draft, num_reqs, mode
+
+    def idle(self) -> None:
+        """An empty batch: every kernel runs, and writes to no request's state or cache."""
+        self.writer.upload(Header())
+
+    def _upload(self, work: Work, forced: bool) -> None:
+        plan, settings, idx_mapping = work.plan, self.settings, work.idx_mapping
+        temperature = settings.temperature[idx_mapping]
+        self.writer.upload(
+            Header(
+                num_reqs=len(idx_mapping),
+                budget=work.budget,
+                width=plan.width,
+                window=plan.window or NO_WINDOW,
+                copy=plan.copy,
+                tree=plan.tree,
+                forced=forced,
+                max_model_len=work.max_model_len,
+            ),
+            idx_mapping=idx_mapping,
+            num_fixed=work.num_fixed,
+            reach=work.reach,
+            emits=work.emits,
+            steered=settings.steered[idx_mapping],
+            lora_slot=-1 if work.lora_slot is None else work.lora_slot,
+            temperature=temperature,
+            draft_temperature=temperature * self.config.follow_noise,
+            top_k=settings.top_k[idx_mapping],
+            top_p=settings.top_p[idx_mapping],
+            min_p=settings.min_p[idx_mapping],
+            seeds=settings.seeds[idx_mapping],
+        )

@@ -1,0 +1,133 @@
+"""The captured step. Each stage replays graphs on the step's own buffers, and waits for nothing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_dflash.compat import async_copy_to_np, reserve_top_k_workspace
+from vllm_dflash.spec_decode.buffers import LogitsRows, Rows
+from vllm_dflash.spec_decode.kernels.accept import accept, advance
+from vllm_dflash.spec_decode.kernels.layout import lay_out
+from vllm_dflash.spec_decode.policy.plan import Limits, Policy
+from vllm_dflash.spec_decode.policy.shapes import pad
+from vllm_dflash.spec_decode.step.drafting import Drafting
+from vllm_dflash.spec_decode.step.graphs import Call, Graphs
+from vllm_dflash.spec_decode.step.interfaces import Shape, Target, Work
+from vllm_dflash.spec_decode.step.logprobs import Scores, score_output
+from vllm_dflash.spec_decode.step.sampling import HostMasks, Sampler
+
+LOGITS_CHUNK = 512  # rows at a time: bounds the graphs' memory, and is enough to fill the card
+
+
+class HiddenStates(NamedTuple):
+    """The target's, by row. If the drafter reads the last ones, the two are one tensor."""
+
+    last: Tensor
+    aux: Tensor
+
+
+class CapturedStep:
+    def __init__(
+        self,
+        target: Target,
+        drafting: Drafting,
+        sampler: Sampler,
+        hidden_states: HiddenStates,
+        limits: Limits,
+    ) -> None:
+        self.target, self.drafting, self.sampler = target, drafting, sampler
+        self.hidden_states, self.limits = hidden_states, limits
+        self.batch, self.tree, self.verdict = drafting.batch, drafting.tree, drafting.verdict
+        room = self.batch.max_num_reqs, limits.token_sizes[-1], self.batch.device
+        self.rows, self.logits_rows = Rows.make(*room), LogitsRows.make(*room)
+        self.graphs = Graphs()
+        self.workspace: object = None
+
+    # The four stages, in order. Grammars make their masks between the first and the third.
+
+    def draft(
+        self, work: Work, forced: Mapping[int, Sequence[int]] | None = None
+    ) -> np.ndarray | None:
+        """Fill `tree`. Returns the drafts' forecast, on its way to the host."""
+        return self.drafting.run(work, self.limits, self.graphs, forced)
+
+    def forward(self, work: Work) -> Shape:
+        drafts = work.budget > 0
+        shape = self.target.shape(
+            num_tokens=int(work.num_fixed.sum()) + work.budget,
+            max_query_len=max(int(work.num_fixed.max()), work.plan.width if drafts else 1),
+            tree=work.plan.tree and drafts,
+            mean_context=work.mean_context,
+            lora=work.lora_slot is not None,
+        )
+        assert shape is not None, "the scheduler sends larger steps to the fallback"
+        self.graphs.run(self.prepare, shape.num_tokens, shape.lora)
+        self.graphs.run(self.run_target, shape)
+        return shape
+
+    def sample(
+        self, work: Work, shape: Shape, masks: HostMasks | None
+    ) -> tuple[np.ndarray, Scores | None]:
+        """`Verdict.packed` and any logprobs, both on their way to the host."""
+        if masks is not None:
+            self.sampler.upload(masks)
+        size = pad(self.limits.token_sizes, len(work.idx_mapping) + work.budget)
+        self.graphs.run(self.accept, size, self.sampler.processes(work.idx_mapping), shape.lora)
+        packed = async_copy_to_np(self.verdict.packed[: len(work.idx_mapping)])
+        logits_at = partial(self.logits_at, lora=shape.lora)
+        return packed, score_output(self.sampler, self.verdict, work, logits_at, LOGITS_CHUNK)
+
+    def commit(self, shape: Shape) -> None:
+        self.graphs.run(self.advance, shape.num_tokens)
+
+    # The bodies of the graphs.
+
+    def prepare(self, num_tokens: int, lora: bool) -> None:
+        lay_out(self.rows, self.logits_rows, self.tree, self.batch, num_tokens)
+        self.target.prepare(self.rows, num_tokens, lora)
+
+    def run_target(self, shape: Shape) -> None:
+        last, aux = self.target.forward(self.rows, shape)
+        self.hidden_states.last[: shape.num_tokens] = last
+        if aux:
+            torch.cat(aux, dim=-1, out=self.hidden_states.aux[: shape.num_tokens])
+
+    def accept(self, size: int, processed: bool, lora: bool) -> None:
+        cu_num_logits, *columns = self.logits_rows
+        chunks, parts = (each[:size].chunk(-(-size // LOGITS_CHUNK)) for each in columns), []
+        for indices, request, node in zip(*chunks, strict=True):
+            hidden = self.hidden_states.last.index_select(0, indices)
+            raw = self.target.compute_logits(hidden, request, lora)
+            positions = self.rows.positions.index_select(0, indices)
+            parts.append(self.sampler.sample(raw, request, node, positions, processed))
+        sampled = torch.cat(parts) if len(parts) > 1 else parts[0]
+        accept(self.verdict, sampled, cu_num_logits, self.tree, self.batch, self.sampler.masks)
+
+    def advance(self, num_tokens: int) -> None:
+        """Bring every state and cache up to the accepted tokens, while the output travels."""
+        num_reqs = min(num_tokens, self.batch.max_num_reqs)
+        advance(self.batch, self.verdict, self.sampler.rules.penalties.output_bin_counts, num_reqs)
+        self.target.commit(self.rows, self.verdict, num_reqs)
+        self.drafting.learn(self.hidden_states.aux[:num_tokens], self.rows.query_start_loc)
+
+    def logits_at(self, request: Tensor, node: Tensor, lora: bool) -> Tensor:
+        indices = self.logits_rows.logits_indices[self.logits_rows.cu_num_logits[request] + node]
+        hidden = self.hidden_states.last.index_select(0, indices)
+        return self.target.compute_logits(hidden, request, lora)
+
+    def calls(self, policy: Policy) -> Iterator[Call]:
+        """Every graph, on an empty batch."""
+        batch, shapes = self.batch, list(self.target.shapes())
+        self.workspace = reserve_top_k_workspace(LOGITS_CHUNK, batch.vocab_size, batch.device)
+        self.drafting.idle()
+        sizes = dict.fromkeys((shape.num_tokens, shape.lora) for shape in shapes)
+        yield from ((self.prepare, *key) for key in sizes)
+        yield from ((self.run_target, shape) for shape in shapes)
+        for size, lora in sizes:
+            yield from ((self.accept, size, processed, lora) for processed in (True, False))
+        yield from self.drafting.calls(self.limits, policy)
+        yield from ((self.advance, size) for size in reversed(self.limits.token_sizes))
