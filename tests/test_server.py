@@ -97,4 +97,10 @@ def test_tool_call_keeps_to_its_schema_under_drafts(server):
 def test_example_client_streams_a_chat(server):
     command = [sys.executable, EXAMPLES / "client.py", "Hello", str(server.base_url.join("/v1"))]
     answer = subprocess.check_output(command, text=True, env=os.environ | {"no_proxy": "127.0.0.1"})
-    assert "a" in answer or "b" in answer  # the tiny target's favoured tokens
+    request = dict(messages=[{"role": "user", "content": "Hello"}], temperature=0, max_tokens=48)
+    reply = server.post("/v1/chat/completions", json=request | {"return_token_ids": True}).json()
+    (choice,) = reply["choices"]
+    rows = answer_logprobs("qwen3", reply["prompt_token_ids"], choice["token_ids"])
+    chosen = rows[range(len(rows)), choice["token_ids"]]
+    assert (rows.max(-1).values - chosen).max() <= rounding("qwen3")
+    assert answer == choice["message"]["content"] + "\n"  # one request at a time rounds alike

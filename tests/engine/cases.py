@@ -14,7 +14,8 @@ import pytest
 from tests.engine.engines import launch
 from tests.support import EMULATED, ON_FALLBACK, assert_matches_transformers, greedy, prompts, tiny
 from tests.support.processes import Child, Job
-from tests.support.reference import answer_logprobs, rounding
+from tests.support.reference import reference_logits, rounding
+from tests.support.steering import steered
 
 A, B = tiny.LIVE
 SCHEMA = {
@@ -24,6 +25,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 PATTERN = "[ab]{4}c(ab|ba){2}"
+CHOICES = ["abacus of beads", "abbey", "babble on", "baa"]
 GRAMMARS = dict(structured_outputs_config={"backend": "xgrammar", "disable_any_whitespace": True})
 TOKENS = 8 if EMULATED else 32
 WARM = dict(temperature=0.4)
@@ -47,12 +49,19 @@ COMMON = {
 STEERED = {
     "min_tokens": dict(min_tokens=6, stop_token_ids=[A]),
     "penalties": dict(presence_penalty=0.3, frequency_penalty=0.1, repetition_penalty=1.2),
+    "strong penalties": dict(presence_penalty=2.0, frequency_penalty=0.5, repetition_penalty=2.0),
+    "rewarded repeats": dict(frequency_penalty=-1.0, repetition_penalty=0.7),
     "sampled penalties": WARM | dict(frequency_penalty=0.1, top_k=20, top_p=0.9, seed=7),
     "logit bias": dict(logit_bias={A: -1.0, 40: 0.7}),
     "bad words": dict(bad_words=["aab", "bbb"]),
     "allowed tokens": WARM | dict(allowed_token_ids=[A, B, 50], seed=8),
     "chosen logprobs": dict(logprobs=2, logprob_token_ids=[A, 77]),
     "schema": dict(grammar=dict(json=SCHEMA), max_tokens=40),
+    "choice": dict(grammar=dict(choice=CHOICES), max_tokens=40),
+    "schema and rules": dict(
+        grammar=dict(json=SCHEMA), max_tokens=40, frequency_penalty=1.0, logit_bias={B: 0.5}
+    ),
+    "neutral values": dict(logit_bias={}, bad_words=[], repetition_penalty=1.0, min_tokens=0),
     "regex": WARM | dict(grammar=dict(regex=PATTERN), max_tokens=40, seed=9),
 }
 # A step with one of these is vLLM's own.
@@ -136,15 +145,10 @@ def assert_same(output, plain):
 
 def assert_obeys(case, output, target):
     """What holds whatever the rounding."""
-    steered = case.keys() & {
-        "min_tokens",
-        "presence_penalty",
-        "logit_bias",
-        "bad_words",
-        "temperature",
-    }
     if "grammar" not in case:  # vLLM reports logprobs after a grammar's mask
-        assert_matches_transformers([output], target, greedy=not steered)
+        assert_matches_transformers(
+            [output], target, greedy=case in COMMON.values() and "temperature" not in case
+        )
     assert len(output.outputs) == case.get("n", 1)
     prompt, limit = list(output.prompt_token_ids), case.get("max_tokens", TOKENS)
     if "prompt_logprobs" in case:
@@ -161,10 +165,22 @@ def assert_obeys(case, output, target):
             assert re.fullmatch("[ab]{4}", json.loads(text)["a"]), text
         if "regex" in case.get("grammar", {}):
             assert re.fullmatch(PATTERN, text), text
-        if "frequency_penalty" not in case and case.keys() & {"top_k", "top_p", "min_p"}:
-            rows = answer_logprobs(target, prompt, tokens)
-            for token, row in zip(tokens, rows, strict=True):
-                assert_within_filters(case, token, row, 2 * rounding(target))
+        if "choice" in case.get("grammar", {}):
+            assert text in CHOICES
+        if "grammar" not in case:
+            assert_chosen_by_the_rules(case, prompt, tokens, target)
+
+
+def assert_chosen_by_the_rules(case, prompt, tokens, target):
+    words = [[{"a": A, "b": B}[letter] for letter in word] for word in case.get("bad_words", [])]
+    slack = 2 * rounding(target)
+    rows = reference_logits(target, prompt + tokens)[len(prompt) - 1 : -1]
+    for index, (token, raw) in enumerate(zip(tokens, rows, strict=True)):
+        row = steered(raw, prompt, tokens[:index], **case, bad_word_ids=words)
+        if "temperature" in case:
+            assert_within_filters(case, token, row, slack)
+        else:
+            assert row[token] >= row.max() - slack, f"token {index} of {tokens}"
 
 
 def assert_within_filters(case, token, row, slack):

@@ -1,12 +1,14 @@
 """Tiny models that only these tests need."""
 
 import json
+import shutil
 
+import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import drafter, tiny
+from tests.support import drafter, scheduler, tiny, worker
 
-WINDOW = 20
+WINDOW, HEAD_SCALES = 20, [0.05, 0.1]
 ADAPTED = {"self_attn.q_proj": (tiny.WIDTH, tiny.WIDTH), "mlp.down_proj": (tiny.WIDTH, tiny.MLP)}
 
 
@@ -86,29 +88,70 @@ def mimo():
     return tiny.written(write_mimo, "mimo", {})
 
 
-def adapter_weights():
+def mistral():
+    return tiny.target("mistral", head_dim=tiny.HEAD, sliding_window=64)
+
+
+def fewest_blocks(llm):
+    """With fewer, vLLM would refuse to start."""
+    core = scheduler(llm)
+    layers = worker(llm).get_kv_cache_layer_configs()
+    firsts = (layers[group.layer_names[0]] for group in core.kv_cache_config.kv_cache_groups)
+    return sum(
+        layer.max_memory_usage_bytes(core.vllm_config) // layer.spec.page_size_bytes
+        for layer in firsts
+    )
+
+
+def two_heads():
+    return tiny.target("qwen3", num_key_value_heads=2)
+
+
+def write_scaled_by_head(path, kind):
+    shutil.copytree(two_heads(), path, dirs_exist_ok=True)
+    names = [f"model.layers.{i}.self_attn.{x}_scale" for i in range(tiny.LAYERS) for x in "qkv"]
+    tiny.add_weights(path, {name: torch.tensor(HEAD_SCALES).view(-1, 1, 1) for name in names})
+    scheme = dict(type="float", num_bits=8, strategy="attn_head", symmetric=True, dynamic=False)
+    config = dict(quant_method="compressed-tensors", format="dense", config_groups={}, ignore=[])
+    tiny.change_config(path, quantization_config=config | dict(kv_cache_scheme=scheme))
+
+
+def scaled_by_head():
+    """`two_heads`, with an FP8 cache as llm-compressor describes one."""
+    return tiny.written(write_scaled_by_head, "scaled by head", {})
+
+
+def adapter_weights(number):
+    """Adapter 2 changes the output head too."""
+    modules = {
+        f"model.layers.{i}.{module}": shape
+        for i in range(tiny.LAYERS)
+        for module, shape in ADAPTED.items()
+    }
+    modules |= {"lm_head": (tiny.VOCAB, tiny.WIDTH)} if number == 2 else {}
     rank, shapes = 8, {}
-    for layer in range(tiny.LAYERS):
-        for module, (outputs, inputs) in ADAPTED.items():
-            name = f"base_model.model.model.layers.{layer}.{module}"
-            shapes |= {f"{name}.lora_A": (rank, inputs), f"{name}.lora_B": (outputs, rank)}
-    return {name: weight / 2 for name, weight in tiny.drawn("adapter", shapes).items()}
+    for module, (outputs, inputs) in modules.items():
+        name = f"base_model.model.{module}"
+        shapes |= {f"{name}.lora_A": (rank, inputs), f"{name}.lora_B": (outputs, rank)}
+    weights = tiny.drawn(f"adapter {number}", shapes)
+    return {name: weight / (4 if "head" in name else 2) for name, weight in weights.items()}
 
 
-def write_adapter(path, kind):
-    modules = [module.split(".")[1] for module in ADAPTED]
+def write_adapter(path, kind, number):
+    weights = adapter_weights(number)
+    modules = sorted({name.split(".")[-3] for name in weights})
     config = dict(peft_type="LORA", r=8, lora_alpha=8, target_modules=modules)
     (path / "adapter_config.json").write_text(json.dumps(config))
-    save(path, "adapter_model.safetensors", adapter_weights())
+    save(path, "adapter_model.safetensors", weights)
 
 
-def adapter():
-    return tiny.written(write_adapter, "adapter", {})
+def adapter(number):
+    return tiny.written(write_adapter, "adapter", {"number": number})
 
 
-def write_merged(path, kind):
+def write_merged(path, kind, number):
     tiny.write_target(path, "qwen3")
-    weights, low_rank = load_file(path / "model.safetensors"), adapter_weights()
+    weights, low_rank = load_file(path / "model.safetensors"), adapter_weights(number)
     for name, down in low_rank.items():
         if "lora_A" in name:
             module = name.removeprefix("base_model.model.").replace(".lora_A", "")
@@ -116,6 +159,6 @@ def write_merged(path, kind):
     save(path, "model.safetensors", weights)
 
 
-def merged():
-    """The default target with `adapter` added to its weights."""
-    return tiny.written(write_merged, "merged", {})
+def merged(number):
+    """The default target with that adapter added to its weights."""
+    return tiny.written(write_merged, "merged", {"number": number})

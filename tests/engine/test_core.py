@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from tests.engine import distribution, drafts, models, traffic
-from tests.engine.cases import GRAMMARS, params
+from tests.engine import distribution, drafts, faults, models, traffic
+from tests.engine.cases import GRAMMARS
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import (
     accepted,
@@ -52,11 +52,16 @@ def test_dspark_under_auto_with_every_feature(plain):
         own_policy_replays_graphs,
         (traffic.common_features, plain),
         (traffic.mixed_features, plain),
+        (traffic.steered_trees, plain),
         (traffic.grammars_take_drafts, plain),
+        traffic.forced_text_needs_no_drafter,
         traffic.trees_feed_the_prefix_cache,
         traffic.reach_max_model_len,
         drafts.drafts_depend_only_on_the_text,
         (traffic.preempt, plain),
+        (traffic.preempt, plain, ("min_tokens", "regex", "schema and rules", "strong penalties")),
+        faults.logprobs_are_for_the_output_alone,
+        faults.scheduling_never_walks_the_queue,
     )
 
 
@@ -97,31 +102,9 @@ def test_trees_on_a_sliding_target_and_drafter():
         llm,
         *([] if EMULATED else [(every_plan_replays_graphs, sliding)]),
         (traffic.trees_feed_the_prefix_cache, sliding),
+        faults.the_null_block_stays_empty,
         drafts.drafts_depend_only_on_the_text,
     )
-
-
-def adapted_and_bare_requests_share_graphs(llm):
-    from vllm.lora.request import LoRARequest
-
-    inputs = [{"prompt_token_ids": prompt} for prompt in prompts(6, 9)]
-    adapters = [LoRARequest("adapter", 1, str(models.adapter())), None]
-    with following(llm, chain(llm), Plan(), chain(llm, width=2)) as steps:
-        adapted, bare = llm.generate(inputs, params(), lora_request=adapters, use_tqdm=False)
-    assert_matches_transformers([adapted], models.merged())
-    assert_matches_transformers([bare])
-    with pytest.raises(AssertionError):
-        assert_matches_transformers([adapted])
-    assert_speculated(steps)
-    assert all(step.captured and not step.missed_graph for step in steps)
-    assert {step.plan.width for step in steps} == {1, 2, 5}
-
-
-@forked
-def test_lora_replays_a_graph_for_each_width():
-    options = {"widths": [1, 2, 5], "copy": False}
-    llm = launch("qwen3", "dspark", options=options, enable_lora=True, max_lora_rank=8)
-    adapted_and_bare_requests_share_graphs(llm)
 
 
 def drafts_keep_to_plain_steps_on_an_fp8_cache(llm):

@@ -83,11 +83,36 @@ def common_features(llm, plain, target="qwen3", seed=0):
 
 
 def mixed_features(llm, plain, target="qwen3", seed=0):
-    names = [*STEERED, *FALLBACK, "greedy", "temperature", "top-p", "min-p", "stop string"]
+    names = [
+        *FALLBACK,
+        "schema",
+        "regex",
+        "penalties",
+        "bad words",
+        "greedy",
+        "temperature",
+        "top-p",
+    ]
     random.Random(seed).shuffle(names)
     with random_plans(llm, seed) as steps:
         assert_right(ask(llm, names), plain, target)
     assert accepted(steps, lambda step: not step.captured)
+
+
+def steered_trees(llm, plain):
+    """All of these stay on the captured step, and in its graphs."""
+    with following(llm, richest(llm)) as steps:
+        assert_right(ask(llm, list(STEERED)), plain)
+    assert all(step.captured and not step.missed_graph for step in steps if not step.prefill)
+    assert accepted(steps, lambda step: step.plan.tree)
+
+
+def forced_text_needs_no_drafter(llm):
+    forced = params(grammar=dict(regex="[ab]0123456[ab]"), max_tokens=40)
+    with following(llm, Plan(width=4, copy=True)) as steps:
+        (output,) = generate(llm, [[20, 21]], forced)
+    assert output.outputs[0].text[1:-1] == "0123456"
+    assert [step.accepted for step in steps if step.requests][:2] == [[3], [3]]
 
 
 def grammars_take_drafts(llm, plain):
@@ -119,14 +144,14 @@ def padding_never_unmasks_a_grammar(llm):
     assert asked[0] == [-1, -1] and steps[1].accepted == [0]
 
 
-def preempt(llm, plain, target="qwen3"):
+def preempt(llm, plain, names=("top logprobs", "temperature", "top-k", "prompt logprobs")):
     engine = llm.llm_engine
     with following(llm, Plan(), richest(llm)) as steps:
-        for name in ("top logprobs", "temperature", "top-k", "prompt logprobs"):
+        for name in names:
             engine.add_request(name, {"prompt_token_ids": prompt_of(name)}, params(**CASES[name]))
         outputs = finish_with_a_preemption(llm)
     assert len(outputs) == 4
-    assert_right(outputs, plain, target)
+    assert_right(outputs, plain)
     assert_speculated(steps)
 
 

@@ -1,12 +1,15 @@
 """Our paged attention against a dense mask in plain torch."""
 
 import itertools
+import random
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.kernels.world import PAGE, World
+from tests.kernels.world import PAGE, ROWS, World
 from vllm_dflash.spec_decode.buffers import PageTable
+from vllm_dflash.spec_decode.kernels import attention
 from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
 from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import Tuning, tuning_for
@@ -47,7 +50,7 @@ def reference(world, query, cache, layer, window):
         oldest = int(rows.positions[at]) - window
         seen = [key for key in seen if key > oldest and (key <= place or not layer.causal)]
         own = cache[world.table.blocks[state].long()].float().transpose(1, 2).flatten(0, 1)[seen]
-        k, v = own.repeat_interleave(GROUP, 1).chunk(2, -1)
+        k, v = own.repeat_interleave(query.shape[1] // own.shape[1], 1).chunk(2, -1)
         scores = torch.einsum("hd,khd->hk", query[at].float(), k) * layer.scale
         if layer.softcap:
             scores = layer.softcap * (scores / layer.softcap).tanh()
@@ -146,3 +149,41 @@ def test_tuned_tiles_read_blocks_of_several_pages(device, pairs, pages, stride):
     attend(out, query, cache, table, work, tiles, layer)
     expected = reference(world, query, cache, layer, 999)
     assert_close(out, expected)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_heads_window_block_size_and_scales(device, seed):
+    rng, world = random.Random(seed), World(device, seed, max_len=320)
+    size, page = [80, 96, 16, 256, 40, 128, 64, 112, 192, 72][seed], rng.choice([16, 32, 64, 80])
+    heads, group, window = rng.randint(1, 3), rng.choice([1, 2, 5]), rng.choice([0, 0, 70, 100])
+    fill_rows(world)
+    blocks = 1 + torch.randperm(ROWS * 320 // page, dtype=torch.int32, device=device)
+    world.table = PageTable(blocks.view(ROWS, -1), page, page)
+    query = draw(device, sum(LENGTHS), heads * group, size)
+    stored = cache = draw(device, 1 + len(blocks), heads, page, 2 * size)
+    layer, exact = Layer(size**-0.5, window), query
+    if seed % 2:  # FP8, with a scale for the layer or for each head
+        q, k, v = (0.3 + torch.rand(rng.choice([1, heads, heads]), device=device) for _ in "qkv")
+        stored, layer = cache.to(torch.float8_e4m3fn), layer._replace(descales=(q, k, v))
+        keys, values = stored.float().chunk(2, -1)
+        cache = torch.cat([keys * k[:, None, None], values * v[:, None, None]], -1)
+        exact = query * q.expand(heads).repeat_interleave(group)[:, None]
+
+    rows, batch, out = world.rows, world.batch, torch.empty_like(query)
+    work = Pass(rows, rows.query_start_loc, batch.idx_mapping, batch.num_reqs, 5, len(query))
+    pairs, each = rng.choice([1, 10**6]), rng.choice([None, 4 * group, 64])
+    tuning = tuning_for(pairs, each, size * out.element_size(), rng.choice([1, 16]))
+    attend(out, query, stored, world.table, work, plan_tiles(work, heads, group, tuning), layer)
+    assert_close(out, reference(world, exact, cache, layer, window or 999))
+
+
+def test_a_card_with_no_early_launch_is_not_told_of_it(device):
+    """Triton's AMD back end rejects the option even when it is off."""
+    world, query = World(device, 0), draw(device, 1, HEADS, 16)
+    rows, batch = world.rows, world.batch
+    work = Pass(rows, rows.query_start_loc, batch.idx_mapping, batch.num_reqs, 5, 1)
+    tiles = plan_tiles(work, HEADS, 1, tuning_for(1, None, 32, 1))
+    platform = mock.Mock(is_arch_support_pdl=lambda: False)
+    with mock.patch.multiple(attention, _attend=mock.MagicMock(), current_platform=platform):
+        attend(query, query, draw(device, 1, HEADS, PAGE, 32), world.table, work, tiles, Layer(1))
+        assert "launch_pdl" not in attention._attend[0].call_args.kwargs

@@ -127,3 +127,13 @@ def test_chains_stop_at_the_first_draft_that_differs(device):
     sampled, counts = match_chains(picks, inputs, starts, 5)
     outputs = [row[:n] for row, n in zip(sampled.tolist(), counts.tolist(), strict=True)]
     assert outputs == [[1, 2, 3, 4], [6], [4, 0], [0]]
+
+
+def test_no_row_is_mapped_into_the_null_block(device):
+    """vLLM puts it in place of the blocks behind a sliding window."""
+    world = laid_out(device, 70)
+    world.table.blocks[world.row[0]] = 0
+    slots = torch.zeros(TOKENS, dtype=torch.int64, device=device)
+    map_slots(slots, world.rows, world.batch, world.table)
+    first, *_, end = world.rows.query_start_loc[1:].tolist()
+    assert (slots[:first] == -1).all() and (slots[first:end] >= PAGE).all()

@@ -1,8 +1,6 @@
 """What an operator sees: `/metrics`, the periodic line, the dashboard and the warning."""
 
-import contextlib
 import json
-import logging.handlers
 import math
 import re
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ON_FALLBACK, forked, generate, prompts, scheduler, shared_engine, start
+from tests.support.logs import logged
 from tests.support.plans import randomize
 
 ROOT = Path(__file__).parents[2]
@@ -40,16 +39,6 @@ def readings(llm):
 
 def changes(llm, before):
     return {name: value - before[name] for name, value in readings(llm).items()}
-
-
-@contextlib.contextmanager
-def logged(containing):
-    """vLLM's logger does not reach pytest's handler."""
-    handler, lines = logging.handlers.BufferingHandler(1 << 20), []
-    logging.getLogger("vllm").addHandler(handler)
-    yield lines
-    logging.getLogger("vllm").removeHandler(handler)
-    lines += [line for record in handler.buffer if containing in (line := record.getMessage())]
 
 
 @engine

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.engine.cases import GRAMMARS, ask, assert_right
+from tests.engine.steps import accepted, following, richest
 from tests.support import assert_matches_transformers, forked, generate, prompts, speculation, start
 from tests.support.plans import randomize
 from vllm_dflash.model_executor.messages import order_of
@@ -29,11 +31,13 @@ def skew_and_record(worker):
         torch.Event.elapsed_time = lambda start, end: 1 / (end.at - start.at)
 
 
-def check_two_ranks(**engine_args):
+def check_two_ranks(plain, **engine_args):
     options = {"tree": 6, "widths": [1, 2, 4]}
     sizes = dict(max_num_seqs=2, max_num_batched_tokens=32)
     sizes["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [8, 32]}
-    llm = start("qwen3", "dspark", options=options, tensor_parallel_size=2, **sizes | engine_args)
+    llm = start(
+        "qwen3", "dspark", options=options, tensor_parallel_size=2, **sizes | GRAMMARS | engine_args
+    )
     llm.collective_rpc(skew_and_record)
     assert_matches_transformers(generate(llm, prompts(3, 9), max_tokens=5))
     randomize(llm, seed=1)
@@ -41,6 +45,9 @@ def check_two_ranks(**engine_args):
     # Unseeded, so the ranks must also agree on the seeds that they make up.
     sampled = generate(llm, prompts(4), max_tokens=4, temperature=1)
     assert_matches_transformers(sampled, greedy=False)
+    with following(llm, richest(llm)) as steps:
+        assert_right(ask(llm, ["schema and rules", "regex"]), plain)
+    assert accepted(steps, lambda step: step.plan.tree)
 
     first, second = llm.collective_rpc(lambda worker: worker.steps)
     assert first == second
@@ -52,12 +59,12 @@ def check_two_ranks(**engine_args):
 
 
 @forked
-def test_multiprocessing_executor():
-    check_two_ranks(distributed_executor_backend="mp")
+def test_multiprocessing_executor(plain):
+    check_two_ranks(plain, distributed_executor_backend="mp")
 
 
 @forked
-def test_ray_executor(tmp_path):
+def test_ray_executor(plain, tmp_path):
     """Ray is no dependency of ours, so this runs only where it has been installed."""
     ray = pytest.importorskip("ray")
     paths = [str(Path(__file__).parents[2]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
@@ -72,6 +79,6 @@ def test_ray_executor(tmp_path):
         patch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
         ray.init("local", num_cpus=1, num_gpus=2, object_store_memory=80 << 20)
         try:
-            check_two_ranks(distributed_executor_backend="ray")
+            check_two_ranks(plain, distributed_executor_backend="ray")
         finally:
             ray.shutdown()

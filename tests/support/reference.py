@@ -19,9 +19,13 @@ def load(path):
 
 
 @torch.no_grad()
+def reference_logits(target, token_ids):
+    """[len(token_ids), vocabulary]: row i is for the token after the i-th."""
+    return load(tiny.locate(target))(torch.tensor([token_ids])).logits[0]
+
+
 def reference_logprobs(target, token_ids):
-    """[len(token_ids), vocabulary]: row i is the distribution of the token after the i-th."""
-    return load(tiny.locate(target))(torch.tensor([token_ids])).logits[0].log_softmax(-1)
+    return reference_logits(target, token_ids).log_softmax(-1)
 
 
 def answer_logprobs(target, prompt, answer):

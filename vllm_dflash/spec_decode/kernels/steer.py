@@ -97,7 +97,8 @@ def _follow_lists(
         tl.debug_barrier()
         tl.store(row.logits + tokens, logits, tokens < batch.vocab_size)
     tl.debug_barrier()
-    end_thinking(row, path, tree, rules.lists, None, CERTAIN / _divisor(batch, request))
+    certain = tl.full((), CERTAIN, tl.float32) / _divisor(batch, request)
+    end_thinking(row, path, tree, rules.lists, None, certain)
 
 
 def steer(

@@ -1,9 +1,8 @@
 """Reading a request's text, and the drafts that follow it, from inside a kernel."""
 
-from typing import Any
-
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode import batch as host
+from vllm_dflash.spec_decode.batch import Batch
 
 PENALTIES = tl.constexpr(host.PENALTIES)
 LISTS = tl.constexpr(host.LISTS)
@@ -11,7 +10,7 @@ GRAMMAR = tl.constexpr(host.GRAMMAR)
 
 
 @triton.jit
-def text_of(batch: Any, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def text_of(batch: Batch, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A pointer to the request's tokens, and how many of them are in the cache."""
     req_idx = tl.load(batch.idx_mapping + request).to(tl.int64)
     text = batch.all_token_ids + req_idx * batch.text_stride

@@ -1,0 +1,69 @@
+"""Settings under which an engine could hang, crash or lose state."""
+
+from unittest import mock
+
+import pytest
+
+from tests.engine import models
+from tests.engine.engines import launch
+from tests.engine.steps import accepted, watch
+from tests.support import assert_matches_transformers, forked, generate, greedy, prompts, scheduler
+
+
+@forked
+def test_the_smallest_cache_and_a_graph_size_above_the_largest_step():
+    """The cache has no room for a tree, so its one request must not wait for any."""
+    target, options = models.mistral(), {"policy": "fixed", "tree": 63}
+    sizes = {"prefill_cudagraph_capture_token_sizes": [8, 100]}
+    small = dict(max_model_len=256, max_num_seqs=1, compilation_config=sizes)
+    llm = launch(target, "dspark", options=options, graphs=False, **small)
+    engine, pool, outputs = llm.llm_engine, scheduler(llm).kv_cache_manager.block_pool, []
+    engine.add_request("lone", {"prompt_token_ids": prompts(200)[0]}, greedy(max_tokens=6))
+    fewest = models.fewest_blocks(llm)
+    pool.get_new_blocks(pool.get_num_free_blocks() - fewest)
+    pool.num_gpu_blocks = 1 + fewest
+    for _ in range(30):
+        outputs += [output for output in engine.step() if output.finished]
+    assert_matches_transformers(outputs, target)
+    assert scheduler(llm).limits.token_sizes == (8, 64)
+
+
+@pytest.mark.parametrize("family", ["dflash", pytest.param("eagle3", marks=pytest.mark.slow)])
+@forked
+def test_a_connector_that_saves_layer_by_layer_gets_the_drafters_too(family, tmp_path):
+    from vllm.config import KVTransferConfig
+
+    connector = KVTransferConfig(
+        kv_connector="ExampleConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
+    )
+    spec, options = {"num_speculative_tokens": 3}, {"policy": "fixed"}
+    llm = launch("qwen3", family, spec=spec, options=options, kv_transfer_config=connector)
+    with watch(llm) as steps:
+        first, again = (generate(llm, prompts(40), max_tokens=8)[0] for _ in range(2))
+    stored = {file.name for file in tmp_path.glob("*/*.safetensors")}
+    assert len(stored) == 4 + {"dflash": 2, "eagle3": 1}[family]
+    assert again.num_cached_tokens and not first.num_cached_tokens
+    assert_matches_transformers([first, again])
+    assert accepted(steps)
+
+
+@forked
+def test_a_custom_logits_processor_takes_the_fallback_and_says_so():
+    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+
+    from vllm_dflash.model_executor import limits
+
+    class OnlyForty(LogitsProcessor):
+        def apply(self, logits, ctx):
+            logits[:, 40] = 1e3
+            return logits
+
+    with mock.patch.object(limits, "logger") as logger:
+        llm = launch("qwen3", "dspark", graphs=False, logits_processors=[OnlyForty])
+    with watch(llm) as steps:
+        (output,) = generate(llm, prompts(4), max_tokens=6)
+    assert list(output.outputs[0].token_ids) == [40] * 6
+    assert not any(step.captured for step in steps)
+    logger.info_once.assert_called_once_with(mock.ANY, "a custom logits processor")
