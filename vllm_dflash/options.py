@@ -1,5 +1,6 @@
 """The keys of `speculator_options`, checked as far as they can be without a checkpoint."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,11 +35,13 @@ _ALLOWED = {
     "tree": f'"auto", or a number of nodes from 0 (chains) to {MAX_TREE}',
     "copy": '"auto", true or false',
 }
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def parse_options(raw: Mapping[str, Any] | None) -> Options:
     """The options with `widths` sorted and `ema` read, so that no other process needs its file."""
-    options = Options(**{key: _convert(key, value) for key, value in (raw or {}).items()})
+    given = _underscored(raw or {})
+    options = Options(**{key: _convert(key, value) for key, value in given.items()})
     if options.ema is not None and options.policy != "ema":
         raise ValueError(
             f'speculator_options.ema is read only under policy "ema", not "{options.policy}". '
@@ -61,16 +64,40 @@ def _convert(key: str, value: Any) -> Any:
         raise ValueError(
             f"speculator_options has no key {key!r:.80}. Its keys are {', '.join(_ALLOWED)}."
         )
-    if key == "ema" and isinstance(value, Path):
-        value = str(value)
-    if key == "ema" and isinstance(value, dict):  # from Python, slots may be typed as integers
-        value = {str(slot): setting for slot, setting in value.items()}
     try:
-        return getattr(msgspec.convert({key: value}, Options), key)
+        is_file = key == "ema" and isinstance(value, str | Path)
+        typed = str(value) if is_file else _typed(value)
+        return getattr(msgspec.convert({key: typed}, Options), key)
     except msgspec.ValidationError:
         raise ValueError(
             f"speculator_options.{key} must be {_ALLOWED[key]}; got {value!r:.80}."
         ) from None
+
+
+def _underscored(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keys may have dashes, as vLLM's may. From Python, `ema`'s slots may be integers."""
+    found: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := str(key).replace("-", "_")) in found:
+            raise ValueError(f"speculator_options has {name!r:.80} twice, in two spellings.")
+        found[name] = value
+    return found
+
+
+def _typed(value: Any) -> Any:
+    """vLLM's command line leaves a list's items as text, and any value that is not JSON."""
+    if isinstance(value, Mapping):
+        return {key: _typed(item) for key, item in _underscored(value).items()}
+    if isinstance(value, list | tuple):
+        return [_typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if "," in value:
+        return _typed(value.split(","))
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(value)
+    return _WORDS.get(value.lower(), value)
 
 
 def _read_ema(name: str) -> dict[str, Any]:

@@ -36,12 +36,35 @@ def test_every_key_is_kept_and_widths_are_sorted():
         ({"draft_window": 0}, "draft_window must be .* from 1 up, or null"),
         ({"policy": "ema", "ema": [1]}, "ema must be an object"),
         ({"policy": "ema", "tree": 7}, 'tree must be 0 or "auto" under policy "ema"'),
+        ({"widths": ["1", "x"]}, r"widths must be .*got \['1', 'x'\]"),
+        ({"draft_window": 8, "draft-window": 9}, "'draft_window' twice"),
         ({"ema": SLOTS}, 'Add "policy": "ema"'),
     ],
 )
 def test_bad_values_name_the_key_and_what_is_allowed(given, message):
     with pytest.raises(ValueError, match=message):
         parse_options(given)
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("widths+ 1,2,4", dict(widths=(1, 2, 4))),
+        ("widths 4,1", dict(widths=(1, 4))),
+        ("draft-window 64 copy False tree 7", dict(draft_window=64, copy=False, tree=7)),
+        ("draft_window None", dict(draft_window=None)),
+        ("policy ema ema.alpha .5", dict(policy="ema", ema={"alpha": 0.5})),
+        ("policy ema ema.1.candidate-steps+ 1,3", dict(policy="ema", ema=SLOTS)),
+    ],
+)
+def test_options_as_vllms_command_line_passes_them(flags, expected):
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    parser.add_argument("-sc", type=json.loads)
+    words = flags.split()
+    words[::2] = [f"-sc.speculator_options.{key}" for key in words[::2]]
+    assert parse_options(parser.parse_args(words).sc["speculator_options"]) == Options(**expected)
 
 
 def test_any_value_is_accepted_or_refused_by_name():

@@ -188,6 +188,12 @@ def test_bad_settings_are_named(block, settings, widths, message):
         check_ema(settings, block=block, depth=7, widths=widths)
 
 
+def test_capping_the_default_candidates_is_warned_of(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    check_ema(None, block=False, depth=3, widths=None)
+    assert "up to 7" in caplog.text and "only the starting depth in SGLang" in caplog.text
+
+
 def test_settings_without_effect_are_warned_of(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     assert check_ema(None, block=False, depth=None, widths=None) == 7

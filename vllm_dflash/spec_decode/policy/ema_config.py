@@ -1,23 +1,37 @@
 """The `ema` option: thresholds for block drafters, SGLang's slots for EAGLE."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 logger = logging.getLogger(f"vllm.{__name__}")  # under vLLM's handlers
 
+_HUGE = 1e18  # a bound on both sides also keeps out NaN and infinity
+# The descriptions end the sentence "<key> must be ...".
+Number = Annotated[float, Meta(gt=-_HUGE, lt=_HUGE, description="a number")]
+Drafts = Annotated[float, Meta(ge=0, lt=_HUGE, description="a number from 0")]
+Share = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
+Count = Annotated[float, Meta(ge=0, lt=_HUGE, multiple_of=1, description="an integer from 0")]
+Interval = Annotated[float, Meta(ge=1, lt=_HUGE, multiple_of=1, description="an integer from 1")]
+
+
+class _Steps(msgspec.Struct):
+    candidate_steps: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
+
+
 NARROW = 4
 LO, HI, ALPHA = 1.8, 2.6, 0.3  # for the default narrow width
-# key: default, lowest, highest
-SLOT_KEYS: dict[str, tuple[float, float, float]] = {
-    "ema_alpha": (0.2, 0, 1),
-    "update_interval": (5, 1, math.inf),
-    "warmup_batches": (10, 0, math.inf),
-    "up_hysteresis": (0.0, -math.inf, math.inf),
-    "down_hysteresis": (-0.25, -math.inf, math.inf),
-    "ceiling_coeff": (0.0, -math.inf, math.inf),
+SLOT_KEYS: dict[str, tuple[Any, float]] = {  # type and default
+    "ema_alpha": (Share, 0.2),
+    "update_interval": (Interval, 5),
+    "warmup_batches": (Count, 10),
+    "up_hysteresis": (Number, 0.0),
+    "down_hysteresis": (Number, -0.25),
+    "ceiling_coeff": (Number, 0.0),
 }
 DEFAULT_SLOTS: dict[str, Any] = {
     "1": {"candidate_steps": [1, 3, 7]},
@@ -53,8 +67,8 @@ def check_ema(
 ) -> int | None:
     """Refuse bad settings and warn of those without effect.
 
-    `depth` is the most drafts in a chain, if known. For EAGLE, returns the depth that the
-    drafter must reach: the largest candidate, and at least 1.
+    `depth` is the most drafts in a chain, if known; for a block drafter, copies count. For EAGLE,
+    returns the depth that the drafter must reach: the largest candidate, and at least 1.
     """
     given, ema = ema, ema or {}
     if block:
@@ -79,8 +93,14 @@ def check_ema(
     _warn_ignored(ignored)
     if widths:
         logger.warning("ema: 'widths' is ignored; this drafter's widths follow 'candidate_steps'.")
-    if ema and depth is not None and largest > depth:
-        logger.warning("ema: 'candidate_steps' are capped at the drafter's depth, %d.", depth)
+    if depth is not None and largest > depth:
+        logger.warning(
+            "ema: 'candidate_steps' go up to %d, but are capped at the drafter's depth, %d. "
+            "num_speculative_tokens is a limit here, and only the starting depth in SGLang: "
+            "leave it out to keep every candidate.",
+            largest,
+            depth,
+        )
     return max(largest, 1)
 
 
@@ -94,11 +114,14 @@ def read_thresholds(ema: Mapping[str, Any], full: int, widths: Sequence[int] | N
             f"'widths' is [narrow] or [narrow, wide], got {chosen}."
         )
     scale = (narrow - 1) / (NARROW - 1)
-    lo = _number(ema, "lo", "ema", LO * scale, 0, math.inf)
-    hi = _number(ema, "hi", "ema", HI * scale, 0, math.inf)
+    lo = _number(ema, "lo", "ema", Drafts, LO * scale)
+    hi = _number(ema, "hi", "ema", Drafts, HI * scale)
     if lo > hi:
-        raise ValueError(f"ema: 'lo' ({lo:g}) must not be above 'hi' ({hi:g}).")
-    return Thresholds(narrow, wide, lo, hi, _number(ema, "alpha", "ema", ALPHA, 0, 1))
+        raise ValueError(
+            f"ema: 'lo' ({lo:g}) must not be above 'hi' ({hi:g}). At a narrow width of {narrow} "
+            f"they default to {LO * scale:g} and {HI * scale:g}."
+        )
+    return Thresholds(narrow, wide, lo, hi, _number(ema, "alpha", "ema", Share, ALPHA))
 
 
 def read_slots(ema: Mapping[str, Any] | None, depth: int | None = None) -> list[Slot]:
@@ -110,20 +133,17 @@ def read_slots(ema: Mapping[str, Any] | None, depth: int | None = None) -> list[
         where, body = f"ema slot '{name}'", ema[name]
         if int(name) in slots:
             raise ValueError(f"{where}: another slot has the same batch size.")
-        steps = body.get("candidate_steps") if isinstance(body, Mapping) else None
-        if not (
-            isinstance(steps, list | tuple)
-            and steps
-            and all(type(step) is int and step >= 0 for step in steps)
-        ):
+        try:
+            steps = msgspec.convert(body, _Steps).candidate_steps
+        except msgspec.ValidationError:
             raise ValueError(
                 f"{where} needs 'candidate_steps', a non-empty list of integers from 0 up; "
-                f"got {body!r}."
-            )
+                f"got {body!r:.200}."
+            ) from None
         candidates = {step if depth is None else min(step, depth) for step in steps}
         values = {
-            key: _number(body, key, where, shared[key], *spec[1:])
-            for key, spec in SLOT_KEYS.items()
+            key: _number(body, key, where, kind, shared[key])
+            for key, (kind, _) in SLOT_KEYS.items()
         }
         slots[int(name)] = Slot(int(name), tuple(sorted(candidates)), **values)
     if not slots:
@@ -138,21 +158,13 @@ def _is_slot(key: object) -> bool:
     return str(key).isdecimal()
 
 
-def _number(
-    source: Mapping[str, Any], key: str, where: str, default: float, lowest: float, highest: float
-) -> float:
+def _number(source: Mapping[str, Any], key: str, where: str, kind: Any, default: float) -> float:
     value = source.get(key, default)
-    whole = key in ("update_interval", "warmup_batches")
-    if (
-        type(value) not in (int, float)
-        or not (-1e18 < value < 1e18 and lowest <= value <= highest)
-        or (whole and value % 1)
-    ):
-        allowed = "an integer" if whole else "a number"
-        allowed += f" from {lowest}" if lowest > -math.inf else ""
-        allowed += f" to {highest}" if highest < math.inf else ""
-        raise ValueError(f"{where}: '{key}' must be {allowed}, got {value!r}.")
-    return value
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        allowed = kind.__metadata__[0].description
+        raise ValueError(f"{where}: '{key}' must be {allowed}, got {value!r:.80}.") from None
 
 
 def _warn_ignored(keys: list[str]) -> None:
