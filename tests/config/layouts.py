@@ -55,6 +55,10 @@ LAYOUTS = {
         "z-lab": ZLAB | dict(block_size=4, dflash_config=INPUTS),
         "z-lab, nested block": ZLAB | dict(dflash_config=INPUTS | dict(block_size=4)),
         "speculators": speculators_block("dflash", 3),
+        "automodel": ZLAB
+        | dict(architectures=["Qwen3DFlashDraftModel"], block_size=4, dflash_config=INPUTS),
+        "layer_ids": ZLAB
+        | dict(block_size=4, dflash_config=dict(layer_ids=AUX, mask_token_id=tiny.MASK)),
     },
     "anchored dflash": {
         "z-lab": ZLAB | dict(block_size=4, dflash_config=INPUTS | dict(sample_from_anchor=True)),
@@ -88,6 +92,8 @@ LAYOUTS = {
             eagle_aux_hidden_state_layer_ids=AUX,
             num_aux_hidden_states=len(AUX),
         ),
+        "layer_ids": EAGLE3
+        | dict(architectures=["LlamaForCausalLMEagle3"], eagle_config=dict(layer_ids=AUX)),
         "specforge, pickled": EAGLE3
         | dict(
             architectures=["LlamaForCausalLM"],
@@ -173,6 +179,24 @@ def write(path, kind, name):
     weights = weights_of(kind)
     weights = interleave(weights) if name == "liquid" else weights
     return save(path, LAYOUTS[kind][name], weights, pickled="pickled" in name)
+
+
+def mistral_eagle(path):
+    """An EAGLE head in Mistral's own format, with two layers."""
+    path.mkdir(parents=True, exist_ok=True)
+    width, head, mlp = tiny.WIDTH, tiny.HEAD, tiny.MLP
+    params = dict(dim=width, n_layers=2, head_dim=head, hidden_dim=mlp, n_heads=2, n_kv_heads=1)
+    params |= dict(
+        rope_theta=1e4, norm_eps=1e-6, vocab_size=tiny.VOCAB, max_position_embeddings=512
+    )
+    (path / "params.json").write_text(json.dumps(params))
+    layer = {f"attention.w{x}": (width if x in "qo" else head, width) for x in "qkvo"}
+    layer |= {f"feed_forward.w{i}": (mlp, width) for i in (1, 3)}
+    layer |= {"feed_forward.w2": (width, mlp), "attention_norm": (width,), "ffn_norm": (width,)}
+    shapes = {f"layers.{i}.{name}": shape for i in (0, 1) for name, shape in layer.items()}
+    shapes |= {"eagle_linear": (width, 2 * width), "norm": (width,)}
+    save_file(tiny.drawn("mistral", shapes), path / "consolidated.safetensors")
+    return str(path)
 
 
 def inspect_models_in_process():

@@ -3,12 +3,20 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from tests.config import layouts
 from tests.config.layouts import CASES, LAYOUTS, shapes_of, weights_of, without
 from tests.support import tiny
-from vllm_dflash.checkpoints import Target, describe, mismatches, published_drafter, read_drafter
+from vllm_dflash.checkpoints import (
+    Target,
+    describe,
+    files,
+    mismatches,
+    published_drafter,
+    read_drafter,
+)
 
 TARGET = Target(tiny.WIDTH, tiny.VOCAB, tiny.LAYERS)
 DSPARK = LAYOUTS["dspark"]["deepspec"]
@@ -150,12 +158,49 @@ def test_every_mismatch_is_named():
 
 def test_shards_are_read_through_their_index(tmp_path):
     weights = weights_of("dspark")
-    files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
-    for file in set(files.values()):
-        save_file({n: w for n, w in weights.items() if files[n] == file}, tmp_path / file)
+    shards = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
+    for file in set(shards.values()):
+        save_file({n: w for n, w in weights.items() if shards[n] == file}, tmp_path / file)
     save_file({"stray": weights["fc.weight"]}, tmp_path / "optimizer.safetensors")
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert read_drafter(layouts.save(tmp_path, DSPARK)).weights == "checked"
+
+
+@pytest.mark.parametrize("weight_map", [None, [], {"fc.weight": 3}])
+def test_an_index_with_no_map_says_so(tmp_path, weight_map):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(ValueError, match="`weight_map` in .* must map names to files"):
+        read_drafter(layouts.save(tmp_path, DSPARK))
+    with pytest.raises(ValueError, match="`weight_map`"):
+        files.read_weight_names(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["model.bin", "weights.pt"])
+def test_pickled_weights_are_found_under_any_name_that_vllm_loads(tmp_path, name):
+    torch.save(weights_of("dspark"), tmp_path / name)
+    for other in ("training_args.bin", "optimizer.pt", f"._{name}"):
+        (tmp_path / other).write_text("not weights")
+    assert read_drafter(layouts.save(tmp_path, DSPARK)).weights == "checked"
+
+
+@pytest.mark.parametrize(
+    "kind, changes, misfit",
+    [
+        ("eagle3", dict(vocab_size=136, draft_vocab_size=96), None),
+        ("eagle3", dict(vocab_size=136), None),
+        ("dflash", dict(vocab_size=136), None),
+        ("eagle3", dict(vocab_size=2048, draft_vocab_size=96), "vocabulary"),
+        ("dspark", dict(vocab_size=136), "vocabulary"),  # it would not be lent an embedding
+        (
+            "dflash",
+            dict(vocab_size=136, dflash_config=layouts.INPUTS | dict(mask_token_id=130)),
+            "mask token",
+        ),
+    ],
+)
+def test_a_vocabulary_may_be_padded_further_than_the_targets(kind, changes, misfit):
+    reasons = mismatches(read_drafter(str(tiny.drafter(kind, **changes))), TARGET)
+    assert [reason.partition(":")[0] for reason in reasons] == ([misfit] if misfit else [])
 
 
 def test_broken_folders_say_what_is_wrong(tmp_path):

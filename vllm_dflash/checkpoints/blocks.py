@@ -5,23 +5,32 @@ from typing import Any
 
 from vllm_dflash.checkpoints import weights
 from vllm_dflash.checkpoints.drafter import Drafter, Family, Shapes
-from vllm_dflash.checkpoints.keys import Keys
+from vllm_dflash.checkpoints.keys import Keys, UnknownLayout
 
 RECURRENT_ARCHITECTURE = "RecurrentDSparkModel"  # ours, for `gated` and `rnn` Markov heads
 _MARKOV_HEADS = ("vanilla", "gated", "rnn")
-_QWEN3_BACKBONES = ("DFlashDraftModel", "Qwen3DSparkModel", "Lfm2DSparkDraftModel")
+_QWEN3_BACKBONES = (
+    "DFlashDraftModel",
+    "Qwen3DFlashDraftModel",
+    "Qwen3DSparkModel",
+    "Lfm2DSparkDraftModel",
+)
+_VLLM_NAMES = {"Qwen3DFlash2DraftModel": "DFlash2DraftModel"}  # by NeMo Automodel's
 _CONFIDENCE = "confidence_head.proj"
 
 
 def describe_block(family: Family, keys: Keys, shapes: Shapes | None) -> Drafter:
     if not _has_qwen3_backbone(keys):
-        return _describe_foreign(family, keys)
+        reason = f"no proposer of ours runs {keys.architecture or keys.speculators}"
+        return replace(describe_foreign(family, keys, reason), taps=keys.taps())
     for key, known in (("attention_mode", ("gqa", "mha")), ("projector_type", ("dspark",))):
         if (value := keys.get(key, default=known[0])) not in known:
             raise ValueError(f"`{key}` is {value!r:.80}; vLLM runs only {' and '.join(known)}")
     if not (taps := keys.taps()):
         key = "aux_hidden_state_layer_ids" if keys.speculators else "target_layer_ids"
-        raise ValueError(f"config.json has no `{key}`")
+        # vLLM then taps the target's default three layers, but expects one tap per draft layer.
+        error = UnknownLayout if keys.get("num_hidden_layers") == 3 else ValueError
+        raise error(f"config.json has no `{key}`")
 
     # The name decides this, not the head: DeepSpec's DFlash is a DSpark with no Markov head.
     anchored = _sample_from_anchor(family == "dspark" or bool(keys.get("projector_type")), keys)
@@ -53,18 +62,18 @@ def _has_qwen3_backbone(keys: Keys) -> bool:
     return keys.architecture in _QWEN3_BACKBONES
 
 
-def _describe_foreign(family: Family, keys: Keys) -> Drafter:
+def describe_foreign(family: Family, keys: Keys, reason: str) -> Drafter:
     """vLLM's own speculator and model class run these, and check their weights."""
     anchored = _sample_from_anchor(family == "dspark", keys)
     block = keys.number("dspark_block_size", "block_size", default=0, least=0)
+    name = _VLLM_NAMES.get(keys.architecture)
     return Drafter(
         family,
         drafts=block - (not anchored) if block > 1 else None,
-        taps=keys.taps(),
         sample_from_anchor=anchored,
         mask_token=keys.get("mask_token_id", "dspark_noise_token_id"),
-        foreign=f"no proposer of ours runs {keys.architecture or keys.speculators}",
-        overrides=_window(keys),
+        foreign=reason,
+        overrides=_window(keys) | ({"architectures": [name]} if name else {}),
         **keys.dimensions(),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Family = Literal["dflash", "dspark", "dfly", "eagle", "eagle3", "mtp"]  # vLLM's method names
+BLOCK_FAMILIES = ("dflash", "dspark", "dfly")
 Shapes = Mapping[str, tuple[int, ...]]  # by weight name
 
 
@@ -29,6 +30,8 @@ class Drafter:
     confidence_with_markov: bool = False
     # Whether it has no embedding or no output head of its own; False if its weights are unread.
     borrows: bool = False
+    borrows_embedding: bool = False
+    has_token_map: bool = False  # `d2t`; likewise False if its weights are unread
     # Why our proposers cannot run it, if the checkpoint alone shows that.
     foreign: str | None = None
     weights: Literal["checked", "unchecked", "absent"] = field(default="unchecked", compare=False)
@@ -38,4 +41,4 @@ class Drafter:
     @property
     def block(self) -> bool:
         """One pass drafts a whole block."""
-        return self.family in ("dflash", "dspark", "dfly")
+        return self.family in BLOCK_FAMILIES

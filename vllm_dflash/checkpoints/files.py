@@ -1,22 +1,33 @@
 """Configs and weight headers, from a folder or the Hugging Face hub, without the weights."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vllm_dflash.checkpoints.drafter import Drafter, Shapes
+from vllm_dflash.checkpoints.keys import UnknownLayout
 from vllm_dflash.checkpoints.layouts import describe
 
 _INDEX = "model.safetensors.index.json"
+DATA = ["*.json", "*.safetensors", "mask_embedding.pt"]  # all of a drafter but its code
+_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "mask_embedding")
+_DTYPES = {"BF16": "bfloat16", "F16": "float16"}
 
 
 def read_drafter(model: str, revision: str | None = None) -> Drafter:
     """Raises a ValueError that says what is wrong with the checkpoint."""
     try:
         config = read_json(model, "config.json", revision)
-        return describe(config, read_shapes(model, revision))
+        drafter = describe(config, read_shapes(model, revision))
     except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot use {model!r} as the drafter: {error}.") from error
+        kind = UnknownLayout if isinstance(error, UnknownLayout) else ValueError
+        raise kind(f"Cannot use {model!r} as the drafter: {error}.") from error
+    if drafter.weights == "checked" and any(Path(model).glob("._*.safetensors")):
+        return replace(
+            drafter, overrides=_header_facts(Path(model), config) | {**drafter.overrides}
+        )
+    return drafter
 
 
 def read_json(model: str, name: str, revision: str | None = None) -> dict[str, Any]:
@@ -47,7 +58,7 @@ def read_shapes(model: str, revision: str | None = None) -> Shapes | None:
 def read_weight_names(model: str, revision: str | None = None) -> list[str]:
     """From the index if there is one, which spares a request for each shard. Empty if unknown."""
     try:
-        return list(read_json(model, _INDEX, revision)["weight_map"])
+        return list(_read_index(model, revision))
     except FileNotFoundError:
         return list(read_shapes(model, revision) or ())
 
@@ -56,16 +67,20 @@ def download(model: str, revision: str | None = None, cache_dir: str | None = No
     """Fetches a drafter's data into the hub's cache, and none of its code."""
     import huggingface_hub
 
-    data = ["*.json", "*.safetensors", "mask_embedding.pt"]
     try:
         folder = huggingface_hub.snapshot_download(
-            model, revision=revision, cache_dir=cache_dir, allow_patterns=data
+            model, revision=revision, cache_dir=cache_dir, allow_patterns=DATA
         )
     except Exception as error:
         raise ValueError(f"Cannot download {model!r}: {_summary(error)}.") from error
     # With no hub, the call returns whatever part of the snapshot is cached.
     if not any(Path(folder).glob("*.safetensors")):
         raise ValueError(f"Cannot download {model!r}: its weights are not in the cache.")
+
+
+def is_path(model: str) -> bool:
+    """Rather than a name on a hub."""
+    return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
 def locate(model: str, name: str, revision: str | None) -> Path:
@@ -75,7 +90,7 @@ def locate(model: str, name: str, revision: str | None) -> Path:
         return Path(model) / name
     if Path(model).exists():
         raise FileNotFoundError("it is a file; name the folder that holds config.json")
-    if model.startswith(("/", ".", "~")):
+    if is_path(model):
         raise FileNotFoundError("there is no such folder")
     import huggingface_hub
 
@@ -87,18 +102,51 @@ def locate(model: str, name: str, revision: str | None) -> Path:
         ) from error
 
 
+def _read_index(model: str, revision: str | None = None) -> dict[str, str]:
+    """The file that holds each weight."""
+    files = read_json(model, _INDEX, revision).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise ValueError(f"`weight_map` in {_INDEX} must map names to files; got {files!r:.80}")
+    return files
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Those that vLLM's loader reads. It skips hidden files, such as macOS's `._` ones."""
+    if (folder / _INDEX).is_file():
+        return [folder / name for name in sorted(set(_read_index(str(folder)).values()))]
+    for suffix in ("safetensors", "bin", "pt"):
+        files = sorted(folder.glob(f"[!.]*.{suffix}"))
+        if suffix != "safetensors":
+            files = [file for file in files if not file.stem.endswith(_NOT_WEIGHTS)]
+        if files:
+            return files
+    return []
+
+
 def _folder_shapes(folder: Path) -> Shapes:
-    files = sorted(folder.glob("*.safetensors"))
-    if (folder / _INDEX).is_file():  # as vLLM does, leave out files that the index does not name
-        named = set(read_json(str(folder), _INDEX).get("weight_map", {}).values())
-        files = [folder / name for name in sorted(named)]
     shapes: dict[str, tuple[int, ...]] = {}
-    for file in files or sorted(folder.glob("pytorch_model*.bin")):
+    for file in _weight_files(folder):
+        read = _header_shapes if file.suffix == ".safetensors" else _pickled_shapes
         try:
-            shapes |= _pickled_shapes(file) if file.suffix == ".bin" else _header_shapes(file)
+            shapes |= read(file)
         except Exception as error:
             raise ValueError(f"{file.name} cannot be read: {_summary(error)}") from error
     return shapes
+
+
+def _header_facts(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Config values that spare vLLM a look at the headers, where it would trip on `._` files."""
+    from safetensors import safe_open
+
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    file = _weight_files(folder)[0]
+    if dtype is None and file.suffix == ".safetensors":
+        with safe_open(file, framework="numpy") as weights:
+            names = weights.keys()
+            saved = {weights.get_slice(name).get_dtype() for name in names}
+        dtype = next((_DTYPES[code] for code in _DTYPES if code in saved), None)
+    # The classes that run a checked drafter never tie its head.
+    return {"dtype": dtype or "float32", "tie_word_embeddings": False}
 
 
 def _header_shapes(file: Path) -> Shapes:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from vllm_dflash.checkpoints.drafter import Drafter
 
+MAX_PADDING = 1024  # rows; vocabularies further apart come from different tokenizers
+
 
 @dataclass(frozen=True)
 class Target:
@@ -25,17 +27,15 @@ def mismatches(drafter: Drafter, target: Target) -> list[str]:
             f"hidden size: the drafter has {drafter.hidden_size}, so it cannot borrow the "
             f"target's embedding or head, of {target.hidden_size}"
         )
-    # A drafter may append input rows, such as a mask token, to the target's vocabulary.
-    appends = drafter.vocab_size > drafter.draft_vocab_size == target.vocab_size
-    if drafter.vocab_size != target.vocab_size and not appends:
+    if not _same_vocabulary(drafter, target):
         found.append(
             f"vocabulary: the drafter has {drafter.vocab_size} tokens, "
             f"the target has {target.vocab_size}"
         )
-    if drafter.mask_token is not None and drafter.mask_token >= drafter.vocab_size:
-        found.append(
-            f"mask token: {drafter.mask_token} is outside the vocabulary of {drafter.vocab_size}"
-        )
+    rows = target.vocab_size if drafter.borrows_embedding else drafter.vocab_size
+    rows = min(rows, drafter.vocab_size)
+    if drafter.mask_token is not None and drafter.mask_token >= rows:
+        found.append(f"mask token: {drafter.mask_token} is outside the vocabulary of {rows}")
     if beyond := [tap - 1 for tap in drafter.taps if tap > target.layers]:
         found.append(
             f"layer ids: the drafter reads layers {beyond}, "
@@ -48,3 +48,13 @@ def mismatches(drafter: Drafter, target: Target) -> list[str]:
             f"layers, this one has {target.layers}"
         )
     return found
+
+
+def _same_vocabulary(drafter: Drafter, target: Target) -> bool:
+    """A drafter may add rows to the target's vocabulary: a mask token, or more padding."""
+    extra = drafter.vocab_size - target.vocab_size
+    if extra > 0 and drafter.family == "dspark" and drafter.borrows:
+        return False  # vLLM would lend it nothing, and leave those weights uninitialised
+    return 0 <= extra <= MAX_PADDING or (
+        extra > 0 and drafter.draft_vocab_size == target.vocab_size
+    )

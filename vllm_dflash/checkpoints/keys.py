@@ -6,6 +6,10 @@ from typing import Any
 _BACKBONES = ("transformer_layer_config", "text_config", "llm_config", "language_config")
 
 
+class UnknownLayout(ValueError):
+    """We cannot read this checkpoint, but nothing shows that it is broken: vLLM may read it."""
+
+
 class Keys:
     """Looks a key up in `dflash_config`, `eagle_config`, the root, then the backbone."""
 
@@ -37,7 +41,7 @@ class Keys:
     def number(self, *keys: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(*keys, default=default)
         if value is None:
-            raise ValueError(f"config.json has no `{keys[0]}`")
+            raise UnknownLayout(f"config.json has no `{keys[0]}`")
         if type(value) is not int or value < least:
             raise ValueError(f"`{keys[0]}` must be an integer from {least} up; got {value!r:.80}")
         return value
@@ -62,6 +66,8 @@ class Keys:
             (self.root, "target_layer_ids", 1),
             (self.eagle, "eagle_aux_hidden_state_layer_ids", 1),
             (self.backbone, "dspark_target_layer_ids", 1),
+            (self.dflash, "layer_ids", 0),
+            (self.eagle, "layer_ids", 0),
         )
         for section, key, shift in spellings:
             if not (ids := section.get(key)):
@@ -69,9 +75,8 @@ class Keys:
             whole = isinstance(ids, list) and all(type(i) is int and i >= -shift for i in ids)
             # Targets hand their states over in layer order, whatever order was asked for.
             if not whole or ids != sorted(set(ids)):
-                raise ValueError(
-                    f"`{key}` must be rising integers from {-shift} up; got {ids!r:.200}"
-                )
+                error = UnknownLayout if whole else ValueError
+                raise error(f"`{key}` must be rising integers from {-shift} up; got {ids!r:.200}")
             return tuple(i + shift for i in ids)
         return ()
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_dflash.checkpoints.blocks import describe_block
-from vllm_dflash.checkpoints.drafter import Drafter, Family, Shapes
+from vllm_dflash.checkpoints.blocks import describe_block, describe_foreign
+from vllm_dflash.checkpoints.drafter import BLOCK_FAMILIES, Drafter, Family, Shapes
 from vllm_dflash.checkpoints.eagle import describe_eagle, describe_eagle3
-from vllm_dflash.checkpoints.keys import Keys
+from vllm_dflash.checkpoints.keys import Keys, UnknownLayout
 
 # The first of these in a lower-cased architecture or speculators type gives the family.
 _MARKS: dict[str, Family] = {
@@ -23,6 +23,7 @@ _MARKS: dict[str, Family] = {
     "mtp": "mtp",
     "assistant": "mtp",
 }
+EAGLE_INPUTS = ("fc.weight", "eagle_linear.weight")  # the second in Mistral's own format
 
 
 def describe(config: Mapping[str, Any], shapes: Shapes | None) -> Drafter:
@@ -44,13 +45,28 @@ def describe(config: Mapping[str, Any], shapes: Shapes | None) -> Drafter:
     return replace(drafter, weights="absent") if shapes == {} else drafter
 
 
+def outline(config: Mapping[str, Any], shapes: Shapes | None, name: str, reason: str) -> Drafter:
+    """As much as vLLM's own speculator needs, of a checkpoint that `describe` cannot read."""
+    keys = Keys(config)
+    # With no header to tell an EAGLE head from a whole model, go by its name, as vLLM does.
+    family = (shapes is None and _marked(keys.architecture, name)) or _family(keys, shapes)
+    if family in BLOCK_FAMILIES:
+        drafter = describe_foreign(family, keys, reason)
+    else:
+        drafter = Drafter(family, foreign=reason, **keys.dimensions())
+    return replace(drafter, weights="absent") if shapes == {} else drafter
+
+
+def _marked(*names: str) -> Family | None:
+    return next((_MARKS[mark] for name in names for mark in _MARKS if mark in name.lower()), None)
+
+
 def _family(keys: Keys, shapes: Shapes | None) -> Family:
-    if keys.speculators == "peagle":
+    name = str(keys.speculators or keys.architecture)
+    if name.lower().startswith("peagle"):
         raise ValueError("it is a P-EAGLE drafter, which vLLM cannot run")
-    name = str(keys.speculators or keys.architecture).lower()
-    for mark, family in _MARKS.items():
-        if mark in name:
-            return family
+    if family := _marked(name):
+        return family
     if keys.get("dspark_block_size", "dspark_target_layer_ids"):
         return "dspark"
     if keys.dflash:
@@ -58,11 +74,11 @@ def _family(keys: Keys, shapes: Shapes | None) -> Family:
     # EAGLE's authors keep the target's architecture name, and save .bin files with no header.
     if keys.get("draft_vocab_size") or any(n.startswith("midlayer.") for n in shapes or ()):
         return "eagle3"
-    if "fc.weight" in shapes if shapes else keys.get("num_hidden_layers") == 1:
+    if any(n in shapes for n in EAGLE_INPUTS) if shapes else keys.get("num_hidden_layers") == 1:
         return "eagle"
     if keys.mtp_layers():
         return "mtp"
-    raise ValueError(
+    raise UnknownLayout(
         f"it is a plain language model ({keys.architecture or 'no architecture'}), not a DFlash, "
         'DSpark, EAGLE or MTP drafter. To draft with it, use "method": "draft_model"'
     )

@@ -54,10 +54,11 @@ def layer(
 def checked(drafter: Drafter, shapes: Shapes, needed: Shapes, optional: Shapes) -> Drafter:
     """`drafter` if `shapes` has all that is needed and nothing that would go unused."""
     head = {"lm_head.weight": (drafter.draft_vocab_size, drafter.hidden_size)}
+    token_map = {"d2t": (drafter.draft_vocab_size,)}  # SpecForge saves one for any vocabulary
     if drafter.draft_vocab_size < drafter.vocab_size:
-        needed = {**needed, **head, "d2t": (drafter.draft_vocab_size,)}
+        needed = {**needed, **head, **token_map}
     embedding = {"embed_tokens.weight": (drafter.vocab_size, drafter.hidden_size)}
-    known = {**needed, **optional, **head, **embedding}
+    known = {**needed, **optional, **head, **embedding, **token_map}
 
     saved = {_canonical(name): name for name in shapes if not _DERIVED.search(name)}
     scales = {name for name in saved if _QUANTIZATION.search(name)}
@@ -74,8 +75,13 @@ def checked(drafter: Drafter, shapes: Shapes, needed: Shapes, optional: Shapes) 
     if any(problems.values()):
         found = (f"{kind}: {_listed(names)}" for kind, names in problems.items() if names)
         raise ValueError("; ".join(found))
-    borrows = not {"embed_tokens.weight", "lm_head.weight"} <= saved.keys()
-    return replace(drafter, weights="checked", borrows=borrows)
+    return replace(
+        drafter,
+        weights="checked",
+        borrows=not {"embed_tokens.weight", "lm_head.weight"} <= saved.keys(),
+        borrows_embedding="embed_tokens.weight" not in saved,
+        has_token_map="d2t" in saved,
+    )
 
 
 def _canonical(name: str) -> str:
