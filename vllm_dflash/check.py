@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from vllm_dflash.checkpoints import Drafter
+from vllm_dflash.options import METHOD
+from vllm_dflash.settings import ATTRIBUTE
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from vllm import EngineArgs
+    from vllm.config import ModelConfig
 
 _WEIGHTS = {
     "checked": "every name and shape is as the config implies",
@@ -30,49 +33,72 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    from vllm_dflash.model_executor.config.choice import Chooser
+    from vllm.config import ParallelConfig
+
+    from vllm_dflash.model_executor.config.resolve import DELEGATION
+    from vllm_dflash.model_executor.config.selection import one_line, selection_of
 
     try:
-        target, named, config = _read_target(args)
-        _show("target", f"{target} ({', '.join(config.architectures or ())})")
-        choice = Chooser(target, config, download=False).choose(named)
+        engine, target = _read_target(args)
+    except Exception as error:  # transformers and the hub raise errors of many kinds
+        return _fail(f"Cannot read the target {args.target!r}: {one_line(error)}")
+    _show("target", f"{engine.model} ({', '.join(target.architectures)})")
+    try:  # as serving does, up to the point where it needs a GPU or downloads weights
+        spec = engine.create_speculative_config(target, ParallelConfig())
     except ValueError as error:
-        return _fail(str(error))
+        return _fail(one_line(error))
 
+    selection = selection_of(spec)
+    choice = selection.choice
+    assert choice is not None
     drafter = choice.drafter
     if drafter is None:
         _show("drafter", f"{choice.origin}; text is copied from each request instead")
     else:
-        _show("drafter", f"{choice.model or target} ({choice.origin})")
+        _show("drafter", f"{choice.model or engine.model} ({choice.origin})")
         for label, value in _facts(drafter):
             _show(label, value)
-    if choice.warning:
-        return _fail(choice.warning)
-    if drafter and (drafter.block or drafter.family == "eagle3") and not _has_taps(config):
-        return _fail(f"vLLM's {config.architectures[0]} cannot hand hidden states to a drafter.")
+    if getattr(spec, ATTRIBUTE).delegated:
+        _show("note", f"vLLM's own speculator drafts: {getattr(spec, DELEGATION)}")
+    if (length := spec.speculator_config.max_model_len) and length < target.max_model_len:
+        _show("note", f"the drafter shortens max_model_len from {target.max_model_len} to {length}")
+    if selection.skipped:
+        return _fail(" ".join(["Serving would start, but skip a drafter.", *selection.skipped]))
     if drafter and drafter.weights == "absent":
         return _fail("The drafter's config fits, but it has no *.safetensors or pytorch_model.bin.")
     _show("result", "the pair fits" if drafter else "ready to serve")
     return 0
 
 
-def _read_target(args: argparse.Namespace) -> tuple[str, str | None, "PreTrainedConfig"]:
-    """The target, the drafter if one is named, and the target's config."""
-    from vllm.transformers_utils.config import get_config, maybe_override_with_speculators
+def _read_target(args: argparse.Namespace) -> tuple["EngineArgs", "ModelConfig"]:
+    """The arguments that serving would be given, and the target's config."""
+    from vllm import EngineArgs, envs
+    from vllm.transformers_utils import config
+    from vllm.transformers_utils.utils import is_cloud_storage
 
     from vllm_dflash.checkpoints.files import read_json
 
-    try:
-        target, named = args.target, args.drafter
-        # First with our own reader, which fails at once and says why.
-        if not os.path.isfile(os.path.join(target, "params.json")):  # Mistral's format
-            read_json(target, "config.json")
-        if named is None:  # a speculators checkpoint names its own target
-            target, _, found = maybe_override_with_speculators(target, None, False)
-            named = found and found["model"]
-        return target, named, get_config(target, args.trust_remote_code)
-    except Exception as error:  # transformers and the hub raise errors of many kinds
-        raise ValueError(f"Cannot read the target {args.target!r}: {error}") from error
+    remote = is_cloud_storage(args.target)
+    if not (remote or envs.VLLM_USE_MODELSCOPE):  # our own reader fails at once, and says why
+        try:
+            read_json(args.target, "config.json")
+        except FileNotFoundError as error:
+            try:
+                read_json(args.target, "params.json")  # Mistral's format
+            except FileNotFoundError:
+                raise error from None
+    engine = EngineArgs(
+        args.target,
+        trust_remote_code=args.trust_remote_code,
+        speculative_config={"method": METHOD, "model": args.drafter},
+    )
+    if not remote:  # a speculators checkpoint names its own target
+        engine.model, engine.tokenizer, engine.speculative_config = (
+            config.maybe_override_with_speculators(
+                engine.model, None, False, vllm_speculative_config=engine.speculative_config
+            )
+        )
+    return engine, engine.create_model_config()
 
 
 def _facts(drafter: Drafter) -> Iterator[tuple[str, str]]:
@@ -94,19 +120,6 @@ def _facts(drafter: Drafter) -> Iterator[tuple[str, str]]:
     if drafter.draft_vocab_size < drafter.vocab_size:
         yield "vocabulary", f"{drafter.draft_vocab_size} of {drafter.vocab_size} tokens"
     yield "weights", _WEIGHTS[drafter.weights]
-    if drafter.foreign:
-        yield "note", f"vLLM's own speculator drafts: {drafter.foreign}"
-
-
-def _has_taps(config: "PreTrainedConfig") -> bool:
-    """False only if vLLM's class for the target is known to lack them."""
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.interfaces import supports_eagle3
-
-    if config.model_type.startswith("lfm2"):  # our classes add them
-        return True
-    model = ModelRegistry._try_load_model_cls((config.architectures or [""])[0])
-    return model is None or supports_eagle3(model)
 
 
 def _show(label: str, value: str) -> None:

@@ -4,12 +4,13 @@ import io
 
 import pytest
 
-from tests.config import layouts
+from tests.config import configs, layouts
 from tests.support import shared_engine, tiny
 from vllm_dflash import check
 
 
 def command(*arguments):
+    layouts.inspect_models_in_process()
     parser = argparse.ArgumentParser()
     check.add_arguments(parser)
     output = io.StringIO()
@@ -68,3 +69,41 @@ def test_names_cannot_drive_the_terminal(command, tmp_path):
     config = tiny.TARGET | dict(architectures=["\x1b[2J"])
     status, output = command("qwen3", layouts.save(tmp_path, config))
     assert status == 1 and "\x1b" not in output and r"\x1b[2J" in output
+
+
+@process
+@pytest.mark.parametrize(
+    "kind, architecture, served",
+    [
+        ("dflash", "Qwen3DFlashDraftModel", True),
+        ("dflash", "Qwen3DFlash2DraftModel", True),
+        ("dflash", "DominoDraftModel", False),
+        ("eagle3", "PEagleDraftModel", False),
+        ("eagle3", "EagleQwen2ForCausalLM", False),
+    ],
+)
+def test_the_verdict_is_servings(command, kind, architecture, served):
+    drafter = tiny.drafter(kind, architectures=[architecture])
+    status, output = command("qwen3", drafter)
+    assert (status == 0, "the pair fits" in output) == (served, served)
+    with contextlib.nullcontext() if served else pytest.raises(ValueError, match="Cannot use"):
+        configs.build("qwen3", drafter)
+
+
+@process
+@pytest.mark.parametrize(
+    "kind, name", [("dflash", "z-lab"), ("eagle3", "root ids"), ("eagle3", "specforge, pickled")]
+)
+def test_a_drafter_alone_is_no_target(command, tmp_path, kind, name):
+    drafter = layouts.write(tmp_path, kind, name)
+    status, output = command(drafter)
+    assert status == 1 and "is a drafter" in output and "ready to serve" not in output
+    with pytest.raises(ValueError, match="is a drafter"):
+        configs.build(drafter)
+
+
+@process
+def test_a_shipped_drafter_that_serving_skips_is_reported(command, tmp_path):
+    unknown = tiny.drafter("dflash", architectures=["DominoDraftModel"])
+    status, output = command(configs.shipping(tmp_path, dflash=unknown))
+    assert status == 1 and "text is copied" in output and "would start, but skip" in output

@@ -8,50 +8,16 @@ import shutil
 import pytest
 
 from tests.config import layouts
+from tests.config.configs import log_of, shape, speculator, warmed
 from tests.config.layouts import LAYOUTS
 from tests.support import shared_engine, tiny
 from vllm_dflash.checkpoints import files, pairs
-from vllm_dflash.options import METHOD
 from vllm_dflash.settings import settings_of
 
 OURS = "vllm_dflash.model_executor."
 
 
-def build(target="qwen3", drafter=None, options=None, spec=None, **engine):
-    from vllm import EngineArgs
-
-    layouts.inspect_models_in_process()
-    given = {"method": METHOD, "speculator_options": options} | (spec or {})
-    if drafter:
-        given["model"] = str(tiny.locate(drafter))
-    engine = dict(dtype="float32", max_model_len=256, speculative_config=given) | engine
-    return EngineArgs(str(tiny.locate(target)), **engine).create_engine_config()
-
-
-process = shared_engine(lambda: build)  # configs register classes, so they stay out of pytest's
-
-
-def shape(config):
-    settings = settings_of(config)
-    assert config.num_speculative_tokens == settings.reach
-    return settings.depth, settings.reach, settings.tree, settings.copy
-
-
-def speculator(config):
-    return config.speculative_config.speculator_config.speculator_class
-
-
-def log_of(call):
-    import logging
-
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("vllm").addHandler(handler)
-    try:
-        return call(), "\n".join(lines)
-    finally:
-        logging.getLogger("vllm").removeHandler(handler)
+process = shared_engine(warmed)  # configs register classes, so they stay out of pytest's
 
 
 @process

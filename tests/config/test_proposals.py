@@ -1,6 +1,7 @@
 """Drafters in real engines: a layout read wrongly would change only what is accepted."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -17,9 +18,10 @@ from tests.support import (
     tiny,
     worker,
 )
+from vllm_dflash.settings import settings_of
 
 # These differ from a layout that is run only in where a number sits.
-NOT_RUN = ("z-lab, nested block", "deepspec, rope copied from the target")
+NOT_RUN = ("z-lab, nested block", "deepspec, rope copied from the target", "automodel", "layer_ids")
 
 
 def run(drafter, **spec):
@@ -38,6 +40,7 @@ def acceptance(drafter, tmp_path, **spec):
     return json.loads((tmp_path / "counts.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_every_layout_is_accepted_alike(kind, tmp_path):
     spec = {"num_speculative_tokens": 3} if "eagle" in kind else {}
@@ -88,3 +91,27 @@ def test_markov_heads_match_plain_torch(head, tmp_path):
     for i, expected in enumerate(expected_biases(head, weights, tokens, hidden)):
         latent, state = model.markov_step(tokens[i], hidden[i], state)
         torch.testing.assert_close(model.markov_bias(latent), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["int8 cache", "padded", "padded, reduced", "mistral"])
+@forked
+def test_rare_pairs_give_the_targets_output(case, tmp_path):
+    layouts.inspect_models_in_process()
+    drafter = {
+        "int8 cache": tiny.drafter("dspark"),
+        "padded": tiny.drafter("dflash", vocab_size=136),
+        "padded, reduced": tiny.drafter("eagle3", vocab_size=136, draft_vocab_size=96),
+        "mistral": layouts.mistral_eagle(tmp_path),
+    }[case]
+    if case == "padded, reduced":  # a real map never points into the padding
+        own = shutil.copytree(drafter, tmp_path / "own")
+        tiny.add_weights(drafter := own, {"d2t": torch.zeros(96, dtype=torch.long)})
+    cache = "int8_per_token_head" if case == "int8 cache" else "auto"
+    llm = start(
+        "qwen3", drafter, options={"policy": "fixed"}, enforce_eager=True, kv_cache_dtype=cache
+    )
+    outputs = generate(llm, prompts(5, 21), max_tokens=12)
+    assert speculation(llm).accepted > 0 and not settings_of(llm.llm_engine.vllm_config).delegated
+    if cache == "auto":
+        assert_matches_transformers(outputs)

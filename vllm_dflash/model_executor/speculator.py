@@ -6,14 +6,12 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.dflash.utils import load_dflash_model
-from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
-from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
 
 from vllm_dflash.model_executor.attention.draft_cache import DraftCache
+from vllm_dflash.model_executor.models.drafter import load_drafter
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.proposers.base import DraftModel, DraftSource
 from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
@@ -90,8 +88,7 @@ class DrafterSpeculator(StandIn, DraftModelSpeculator):
         self.use_draft_logits = False  # matching needs none
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: Any) -> nn.Module:
-        loaders = {"dflash": load_dflash_model, "dspark": load_dspark_model}
-        return loaders.get(self.method or "", load_eagle_model)(target_model, self.vllm_config)
+        return load_drafter(target_model, self.vllm_config)
 
     def load_model(self, target_model: nn.Module) -> None:
         super().load_model(target_model)

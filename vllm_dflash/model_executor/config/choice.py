@@ -1,24 +1,21 @@
-"""Which drafter a target gets: the user's, its own, its published one, or none."""
+"""The drafters that a target can get: the user's, its own and its published one."""
 
 import copy
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import get_args
 
-from transformers import PreTrainedConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.config.speculative import MTPModelTypes, SpeculativeConfig
-from vllm.transformers_utils.repo_utils import get_subfolder_path, list_filtered_repo_files
+from vllm.transformers_utils.repo_utils import list_filtered_repo_files
+from vllm.transformers_utils.runai_utils import is_runai_obj_uri
 
-from vllm_dflash.checkpoints import (
-    Drafter,
-    Target,
-    describe,
-    files,
-    mismatches,
-    published_drafter,
-    read_drafter,
-)
+from vllm_dflash.checkpoints import Drafter, Target, describe, mismatches, published_drafter
 from vllm_dflash.checkpoints.keys import Keys
+from vllm_dflash.model_executor.config import sources
 
 _SUBFOLDERS = ("dspark", "dflash", "eagle3", "eagle", "mtp")
 
@@ -29,68 +26,64 @@ class Choice:
     model: str | None  # None: no drafter, or one inside the target's own weights
     origin: str  # for the log
     published: bool = False  # we picked the repository, so none of its code may run
-    warning: str | None = None
 
 
 @dataclass(frozen=True)
 class Chooser:
-    target: str
-    target_config: PreTrainedConfig
-    target_revision: str | None = None
+    target: ModelConfig
     revision: str | None = None  # the drafter's
-    cache_dir: str | None = None
-    download: bool = True
+    load: LoadConfig | None = None  # if given, a drafter that we pick is downloaded
 
-    def choose(self, model: str | None) -> Choice:
-        """Raises a ValueError only for a drafter that the user named."""
-        if model is not None and model != self.target:
-            return Choice(self._fitting(model), model, "named in the settings")
-        if model is not None:
-            return self._built_in() or Choice(self._fitting(model), model, "the target itself")
-        warnings: list[str] = []
-        for find in (self._in_subfolder, self._built_in, self._published):
-            try:
-                if choice := find():
-                    return replace(choice, warning=" ".join(warnings) or None)
-            except (OSError, ValueError) as error:
-                warnings.append(str(error))
-        origin = "none could be used" if warnings else "none is shipped or known for this target"
-        return Choice(None, None, origin, warning=" ".join(warnings) or None)
+    def named(self, model: str) -> Choice:
+        if model not in (self.target.model, self.target.model_weights):
+            return Choice(self._fitting(model, named=True), model, "named in the settings")
+        return self._built_in() or Choice(self._fitting(model), model, "the target itself")
 
-    def _fitting(self, model: str) -> Drafter:
-        drafter = read_drafter(model, self.revision)
-        text = self.target_config.get_text_config()
+    def finders(self) -> list[Callable[[], Choice | None]]:
+        """For a user who named no drafter, best first. Each raises if its drafter is unusable."""
+        shipped = [partial(self._in_subfolder, name) for name in self.subfolders()]
+        return [*shipped, self._built_in, self._published]
+
+    def _fitting(self, model: str, named: bool = False) -> Drafter:
+        trusted = named and self.target.trust_remote_code
+        reader = sources.Reader(self.revision, self.target.config_format, trusted)
+        # An unread layout may fail as its weights load, which only the user may risk.
+        drafter = reader.read(model, lenient=named)
+        text = self.target.hf_text_config
         target = Target(text.hidden_size, text.vocab_size, text.num_hidden_layers)
         if found := mismatches(drafter, target):
             # Many plain language models carry an MTP layer, and are taken for that layer.
             hint = ' To draft with a whole model, use "method": "draft_model".'
             raise ValueError(
-                f"The drafter {model!r} was not made for {self.target!r}: {'; '.join(found)}."
-                + hint * (drafter.family == "mtp")
+                f"The drafter {model!r} was not made for {self.target.model!r}: "
+                f"{'; '.join(found)}." + hint * (drafter.family == "mtp")
             )
         return drafter
 
-    def _in_subfolder(self) -> Choice | None:
-        configs = list_filtered_repo_files(self.target, ["config.json"], self.target_revision)
-        name = next((name for name in _SUBFOLDERS if f"{name}/config.json" in configs), None)
-        if name is None:
-            return None
-        if self.download:
-            folder = get_subfolder_path(self.target, name, self.target_revision, self.cache_dir)
-        else:
-            config = files.locate(self.target, f"{name}/config.json", self.target_revision)
-            folder = str(config.parent)
-        return Choice(self._fitting(folder), folder, "shipped with the target")
+    def subfolders(self) -> list[str]:
+        target = self.target
+        configs = list_filtered_repo_files(target.model, ["config.json"], target.revision)
+        return [name for name in _SUBFOLDERS if f"{name}/config.json" in configs]
+
+    def _in_subfolder(self, name: str) -> Choice:
+        target, origin = self.target, "shipped with the target"
+        if is_runai_obj_uri(target.model_weights):  # `model` is then a copy of its configs
+            uri = f"{target.model_weights.rstrip('/')}/{name}"
+            return Choice(self._fitting(uri), uri, origin)
+        folder = sources.subfolder(target.model, name, target.revision, self.load)
+        drafter = self._fitting(folder)
+        whole = self.load is not None or os.path.isdir(target.model)
+        return Choice(drafter if whole else sources.without_weights(drafter), folder, origin)
 
     def _built_in(self) -> Choice | None:
-        keys = Keys(self.target_config.to_dict())
+        keys = Keys(self.target.hf_config.to_dict())
         if keys.get("dspark_block_size", "dspark_target_layer_ids"):
             drafter = describe(keys.root, None)
         elif not (keys.mtp_layers() or keys.get("mtp_config")):
             return None
         else:
             # vLLM derives the drafter's config from the target's, for the models that it knows.
-            draft = SpeculativeConfig.hf_config_override(copy.deepcopy(self.target_config))
+            draft = SpeculativeConfig.hf_config_override(copy.deepcopy(self.target.hf_config))
             modules = getattr(draft, "n_predict", None) or 1
             if "DSpark" in draft.architectures[0]:
                 drafter = describe(draft.to_dict(), None)
@@ -104,13 +97,14 @@ class Chooser:
     def _has_mtp_weights(self, keys: Keys) -> bool:
         """Fine-tunes and quantized exports often keep the config key and drop the layers."""
         extra = re.compile(rf"mtp|nextn|model\.layers\.{keys.size('num_hidden_layers')}\.")
-        names = files.read_weight_names(self.target, self.target_revision)
+        names = sources.weight_names(self.target.model, self.target.revision)
         return not names or any(extra.search(name) for name in names)
 
     def _published(self) -> Choice | None:
-        if (model := published_drafter(self.target)) is None:
+        if (model := published_drafter(self.target.model)) is None:
             return None
-        drafter = self._fitting(model)
-        if self.download:  # now, while a failure can still fall back on copying
-            files.download(model, self.revision, self.cache_dir)
-        return Choice(drafter, model, "the target's published drafter", published=True)
+        choice = Choice(self._fitting(model), model, "the target's published drafter", True)
+        # Download now, while a failure can still fall back on copying.
+        if self.load and (found := sources.fetch(model, self.revision, self.load)) != model:
+            return replace(choice, drafter=self._fitting(found), model=found)
+        return choice

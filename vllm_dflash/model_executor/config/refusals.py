@@ -1,11 +1,15 @@
 """What we refuse, and what we leave to vLLM's own speculators."""
 
+import contextlib
 from dataclasses import fields
 
-from vllm.config import SpeculativeConfig, VllmConfig
+from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+from vllm.model_executor.models.registry import _SPECULATIVE_DECODING_MODELS
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_dflash.checkpoints import Drafter
+from vllm_dflash.checkpoints.layouts import EAGLE_INPUTS
+from vllm_dflash.model_executor.config import sources
 from vllm_dflash.options import MAX_DEPTH, METHOD
 
 WORKER = "vllm_dflash.model_executor.worker.Worker"
@@ -15,12 +19,16 @@ DRAFT_BACKENDS = (AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_A
 
 # By prefix of the key.
 _REFUSED_KEYS = {
+    "draft_temperature_scale": "drafts are matched against the target's own samples",
     "enable_adaptive_verification": "speculator_options.policy chooses the verify width",
     "num_speculative_tokens_per_batch_size": "speculator_options.policy chooses the depth",
     "prefill_context_kv_only": "an instance that only prefills has nothing to verify",
+    "prefill_skip_draft_verification": "it leaves no room for drafts",
     "prompt_lookup_": "copying always takes the longest match",
     "suffix_decoding_": "copying always takes the longest match",
 }
+_NOT_GENERATIVE = f"{METHOD} needs a target that generates text one token at a time."
+_MAX_HEAD_SIZE = 256  # of our attention kernel
 _PROPOSED = ("DFlash", "DSpark", "Eagle", "Eagle3", "MTP")  # vLLM's config classes, by prefix
 
 
@@ -50,13 +58,36 @@ def refuse_speculative(spec: SpeculativeConfig) -> None:
 
 
 def refuse_engine(config: VllmConfig) -> None:
-    if (scheduler := config.scheduler_config.scheduler_cls) is not None:
+    if (scheduler := config.scheduler_config.scheduler_cls) not in (None, SCHEDULER):
         raise ValueError(
             f"{METHOD} plans each step in its own scheduler, so --scheduler-cls {scheduler!r} "
             "cannot be used with it."
         )
-    if config.diffusion_config is not None or config.model_config.runner_type != "generate":
-        raise ValueError(f"{METHOD} needs a target that generates text one token at a time.")
+    if config.diffusion_config is not None:
+        raise ValueError(_NOT_GENERATIVE)
+
+
+def refuse_target(target: ModelConfig) -> None:
+    if _is_drafter(target):
+        raise ValueError(
+            f"{target.model!r} is a drafter, which cannot generate text alone. Give its target "
+            'as the model, and name the drafter in "model" of the speculative config.'
+        )
+    if target.runner_type != "generate":
+        raise ValueError(_NOT_GENERATIVE)
+
+
+def _is_drafter(model: ModelConfig) -> bool:
+    if not _SPECULATIVE_DECODING_MODELS.keys().isdisjoint(model.architectures):
+        return True
+    # Many EAGLE heads keep their target's architecture name.
+    text = model.hf_text_config
+    if getattr(text, "num_hidden_layers", None) in (1, 2) or hasattr(text, "draft_vocab_size"):
+        with contextlib.suppress(OSError, ValueError):  # a target's files are for vLLM to judge
+            return not set(EAGLE_INPUTS).isdisjoint(
+                sources.weight_names(model.model, model.revision)
+            )
+    return False
 
 
 def reason_to_delegate(spec: SpeculativeConfig, drafter: Drafter | None, stock: type) -> str | None:
@@ -81,6 +112,11 @@ def _unusual(spec: SpeculativeConfig, drafter: Drafter, stock: type) -> str | No
         return f"no proposer of ours runs {kind} drafters"
     if draft.is_deepseek_mla or draft.is_hybrid or getattr(text, "index_topk", None):
         return "the drafter has latent, sparse or recurrent attention"
+    head_size = draft.get_head_size()
+    if head_size > _MAX_HEAD_SIZE or getattr(text, "v_head_dim", None) not in (None, head_size):
+        return "the drafter's heads are too large, or differ between keys and values"
+    if getattr(text, "attention_chunk_size", None):
+        return "the drafter has chunked attention"
     if getattr(text, "hc_mult", None) or getattr(draft.hf_config, "hc_mult", None):
         return "the drafter has hyper-connections"
     if not drafter.block and (target.uses_mrope or draft.uses_mrope):

@@ -1,11 +1,15 @@
 """Depth, reach, tree and copy, from the options and the drafter."""
 
+from dataclasses import replace
+from typing import Any
+
+from vllm.config import SpeculativeConfig
 from vllm.logger import init_logger
 
 from vllm_dflash.checkpoints import Drafter
-from vllm_dflash.options import MAX_DEPTH, MAX_TREE, Options
-from vllm_dflash.settings import Settings
-from vllm_dflash.spec_decode.policy.ema_config import check_ema
+from vllm_dflash.options import MAX_DEPTH, MAX_TREE, METHOD, Options
+from vllm_dflash.settings import ATTRIBUTE, Settings
+from vllm_dflash.spec_decode.policy.ema_config import check_ema, read_slots, read_thresholds
 
 logger = init_logger(f"vllm.{__name__}")  # vLLM prints only the loggers under its own name
 
@@ -13,6 +17,7 @@ EAGLE_DEPTH = 7
 MTP_DEPTH = 3  # a lone MTP module is trained for one step, and fades faster than EAGLE
 COPY_REACH = 15
 HYBRID_COPY_REACH = 7  # each position costs a hybrid one more recurrent state per request
+DELEGATION = "dflash_delegation"  # on the `SpeculativeConfig`: why vLLM's own speculator drafts
 
 
 def choose_depth(options: Options, drafter: Drafter | None, asked: int | None) -> int:
@@ -20,18 +25,11 @@ def choose_depth(options: Options, drafter: Drafter | None, asked: int | None) -
     if drafter is None:
         return 0
     if asked is not None:
-        if drafter.block and drafter.drafts and asked > drafter.drafts:
-            logger.warning(
-                "num_speculative_tokens is %d, but the drafter was trained for %d drafts: a "
-                "longer block may lower acceptance.",
-                asked,
-                drafter.drafts,
-            )
         return asked
     if drafter.drafts:
         return min(drafter.drafts, MAX_DEPTH)
     if options.policy == "ema" and not drafter.block:
-        deepest = max(_check_ema(options, block=False, depth=None) or 0, 1)
+        deepest = max(1, *(slot.candidates[-1] for slot in read_slots(_ema(options))))
         if deepest > MAX_DEPTH:
             raise ValueError(
                 f"speculator_options.ema: candidate_steps may be at most {MAX_DEPTH}; "
@@ -51,27 +49,65 @@ def resolve(
                 'speculator_options.copy must be "auto" or true for a target with no drafter, '
                 'or nothing would propose tokens. Name a drafter in "model", or drop the key.'
             )
-        if options.tree not in ("auto", 0):
-            logger.info("speculator_options.tree is off: with no drafter there is one branch.")
         tree, copy = 0, True
         reach = asked or (HYBRID_COPY_REACH if hybrid else COPY_REACH)
     else:
         tree = MAX_TREE * automatic if options.tree == "auto" else options.tree
         copy = automatic if options.copy == "auto" else options.copy
         reach = max(depth, COPY_REACH) if copy and asked is None and not hybrid else depth
+    return Settings(options, drafter, depth, reach, tree, copy, delegated=False)
 
-    drafts = depth or reach
+
+def validate(spec: SpeculativeConfig) -> None:
+    """Refuses whatever the policy would refuse, from the numbers that it will be given."""
+    settings: Settings = getattr(spec, ATTRIBUTE)
+    options, drafts = settings.options, settings.depth or settings.reach
     if options.widths and options.widths[-1] > drafts + 1:
         raise ValueError(
             f"speculator_options.widths must lie between 1 and {drafts + 1} ({drafts} drafts plus "
             f"the last sampled token); got {list(options.widths)}."
         )
-    settings = Settings(options, drafter, depth, reach, tree, copy, delegated=False)
+    if options.policy == "ema" and settings.block:
+        read_thresholds(_ema(options) or {}, settings.reach + 1, options.widths)
+    elif options.policy == "ema":
+        read_slots(_ema(options))
+
+
+def warn(settings: Settings) -> None:
+    """Of options that do less than they say. Call once the settings are final."""
+    options, drafter = settings.options, settings.drafter
+    if drafter is None and options.tree not in ("auto", 0):
+        logger.info("speculator_options.tree is off: with no drafter there is one branch.")
+    if drafter and drafter.block and drafter.drafts and settings.depth > drafter.drafts:
+        logger.warning(
+            "num_speculative_tokens is %d, but the drafter was trained for %d drafts: a "
+            "longer block may lower acceptance.",
+            settings.depth,
+            drafter.drafts,
+        )
     if options.policy == "ema":
-        _check_ema(options, block=settings.block, depth=drafts)
-    return settings
+        drafts = settings.reach if settings.block else settings.depth
+        check_ema(_ema(options), block=settings.block, depth=drafts, widths=options.widths)
 
 
-def _check_ema(options: Options, *, block: bool, depth: int | None) -> int | None:
-    assert not isinstance(options.ema, str)
-    return check_ema(options.ema, block=block, depth=depth, widths=options.widths)
+def amend(spec: SpeculativeConfig, settings: Settings) -> None:
+    setattr(spec, ATTRIBUTE, settings)
+    spec.num_speculative_tokens = settings.reach
+
+
+def delegate(spec: SpeculativeConfig, reason: str) -> None:
+    """Has vLLM's own speculator draft, under our policy."""
+    settings: Settings = getattr(spec, ATTRIBUTE)
+    if settings.drafter is None:
+        raise ValueError(
+            f"{METHOD} cannot copy text when {reason}, and this target has no drafter. "
+            'Name one in "model", or use "method": "ngram".'
+        )
+    if not settings.delegated:
+        setattr(spec, DELEGATION, reason)
+        amend(spec, replace(settings, reach=settings.depth, tree=0, copy=False, delegated=True))
+
+
+def _ema(options: Options) -> dict[str, Any] | None:
+    assert not isinstance(options.ema, str), "the file is read when the options are parsed"
+    return options.ema

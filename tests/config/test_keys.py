@@ -1,0 +1,166 @@
+"""vLLM's keys and ours: each works, goes to vLLM's speculator, or is refused before any load."""
+
+import contextlib
+import random
+from dataclasses import fields, replace
+from typing import get_args
+
+import pytest
+
+from tests.config.configs import log_of, warmed
+from tests.policy.world import CHAINS
+from tests.support import shared_engine, tiny
+from vllm_dflash.options import parse_options
+from vllm_dflash.settings import settings_of
+from vllm_dflash.spec_decode.policy import make_policy
+
+process = shared_engine(warmed)
+
+
+def skip_without(key):
+    from vllm.config import SpeculativeConfig
+
+    if key not in {field.name for field in fields(SpeculativeConfig)}:
+        pytest.skip(f"this vLLM has no {key}")
+
+
+@process
+def test_every_cache_type_leaves_the_drafter_one_that_our_kernel_reads(build):
+    from vllm.config import CacheConfig
+    from vllm.config.cache import CacheDType
+
+    from vllm_dflash.model_executor.config import loading
+
+    config = build("qwen3", "eagle3")
+    spec, own = config.speculative_config, {}
+    for kind in get_args(CacheDType):
+        spec.kv_cache_dtype, config.cache_config = None, CacheConfig(cache_dtype=kind)
+        loading.prepare(spec, config, settings_of(config).drafter)
+        own[kind] = spec.kv_cache_dtype
+    shared = dict.fromkeys(["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"])
+    assert own == dict.fromkeys(own, "auto") | shared and not settings_of(config).delegated
+
+
+@process
+@pytest.mark.parametrize("kind", ["int8_per_token_head", "fp8_e5m2"])
+def test_an_unreadable_cache_is_replaced_unless_the_user_chose_it(build, kind):
+    config, log = log_of(lambda: build("qwen3", "dspark", kv_cache_dtype=kind))
+    assert (config.cache_config.cache_dtype, config.speculative_config.kv_cache_dtype) == (
+        kind,
+        "auto",
+    )
+    assert not settings_of(config).delegated and f"unquantized, not {kind}" in log
+    config, log = log_of(lambda: build("qwen3", "dspark", spec={"kv_cache_dtype": kind}))
+    assert settings_of(config).delegated and f"kv_cache_dtype is '{kind}'" in log
+
+
+@process
+@pytest.mark.parametrize(
+    "capability, cache, backend",
+    [(80, "auto", "FLASH_ATTN"), (89, None, "TRITON_ATTN"), (90, None, "FLASH_ATTN")],
+)
+def test_fp8_follows_the_card(build, capability, cache, backend):
+    import torch
+
+    from vllm_dflash.model_executor.config import loading
+
+    class Card:
+        is_cuda = staticmethod(lambda: True)
+        has_device_capability = staticmethod(lambda least: capability >= least)
+        is_device_capability = staticmethod(lambda exactly: capability == exactly)
+
+    config = build("qwen3", "dspark", kv_cache_dtype="fp8")
+    spec = config.speculative_config
+    spec.attention_backend = None
+    spec.draft_model_config.dtype = config.model_config.dtype = torch.bfloat16
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "current_platform", Card)
+        loading.prepare(spec, config, settings_of(config).drafter)
+    assert (spec.kv_cache_dtype, spec.attention_backend.name) == (cache, backend)
+
+
+@process
+def test_heads_that_our_kernel_cannot_hold_go_to_vllms_speculator(build):
+    assert settings_of(build("qwen3", tiny.drafter("eagle3", head_dim=512))).delegated
+
+
+@process
+def test_naming_our_own_scheduler_changes_nothing(build):
+    from vllm_dflash.model_executor.config.refusals import SCHEDULER, WORKER
+
+    config = build("qwen3", "dspark", scheduler_cls=SCHEDULER)
+    assert (config.num_speculative_tokens, config.parallel_config.worker_cls) == (15, WORKER)
+
+
+@process
+@pytest.mark.parametrize("drafter", ["dspark", None])
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("prefill_skip_draft_verification", True),
+        ("draft_temperature_scale", 0),
+        ("draft_temperature_scale", 0.5),
+    ],
+)
+def test_newer_keys_that_we_cannot_honour_are_refused_by_name(build, drafter, key, value):
+    skip_without(key)
+    with pytest.raises(ValueError, match=f"does not take {key}"):
+        build("qwen3", drafter, spec={key: value, "draft_sample_method": "probabilistic"})
+
+
+@process
+def test_thresholds_are_checked_at_the_width_that_copies_reach(build):
+    with pytest.raises(ValueError, match=r"'lo' \(1.8\) must not be above 'hi' \(1.5\)"):
+        build("qwen3", "dflash", {"policy": "ema", "copy": True, "ema": {"hi": 1.5}})
+
+
+@process
+def test_a_depth_below_the_default_candidates_is_warned_of(build):
+    spec = {"num_speculative_tokens": 3}
+    _, log = log_of(lambda: build("qwen3", "eagle3", {"policy": "ema"}, spec))
+    assert log.count("only the starting depth in SGLang") == 1
+
+
+def draw_options(rng):
+    slots = {"1": {"candidate_steps": rng.sample(range(10), 2)}}
+    choices = dict(
+        policy=["ema", "ema", "ema", "auto", "fixed"],
+        copy=["auto", True, False],
+        widths=[None, None, rng.sample(range(1, 9), rng.randint(1, 3))],
+        ema=[None, {"hi": rng.uniform(0, 3)}, {"lo": rng.uniform(0, 3)}, slots],
+    )
+    options = {key: rng.choice(values) for key, values in choices.items()}
+    return options if options["policy"] == "ema" else options | {"ema": None}
+
+
+@process
+def test_validation_and_the_policy_agree_on_any_options(build):
+    from vllm_dflash.model_executor.config import resolve
+
+    rng, verdicts = random.Random(0), set()
+    drafters = [settings_of(build("qwen3", name)).drafter for name in ("dflash", "eagle3", None)]
+    for _ in range(3000):
+        options, drafter = parse_options(draw_options(rng)), rng.choice(drafters)
+        if drafter and drafter.block:
+            drafter = replace(drafter, drafts=rng.randint(1, 8))
+        asked, spec = rng.choice([None, rng.randint(1, 8)]), type("Spec", (), {})()
+        try:
+            depth = resolve.choose_depth(options, drafter, asked)
+            found = resolve.resolve(options, drafter, depth, asked=asked, hybrid=rng.random() < 0.3)
+        except ValueError:
+            continue
+        resolve.amend(spec, found)
+        if drafter and rng.random() < 0.3:
+            resolve.delegate(spec, "the test says so")
+        settings = spec.dflash_settings
+        numbers = {key: getattr(settings, key) for key in ("depth", "reach", "block", "copy")}
+        valid = built = False
+        with contextlib.suppress(ValueError):
+            resolve.validate(spec)
+            valid = True
+        with contextlib.suppress(ValueError):
+            built = make_policy(options, replace(CHAINS, **numbers)) is not None
+        too_wide = max(options.widths or [0]) > 1 + (settings.depth or settings.reach)
+        assert valid == (built and not too_wide), settings
+        verdicts.add((valid, built))
+    assert verdicts == {(True, True), (False, True), (False, False)}

@@ -1,0 +1,99 @@
+"""How the drafter is loaded: its loader, class, data types and attention back end."""
+
+import torch
+from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig, replace
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+from vllm.transformers_utils.runai_utils import is_runai_obj_uri
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_dflash.checkpoints import Drafter
+from vllm_dflash.checkpoints.blocks import RECURRENT_ARCHITECTURE
+from vllm_dflash.model_executor.config import needs, refusals, resolve
+from vllm_dflash.options import METHOD
+from vllm_dflash.settings import ATTRIBUTE
+
+logger = init_logger(f"vllm.{__name__}")
+
+# The K/V cache types that our attention kernel reads.
+FLOAT_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3")
+_TAKE_ANY_MAP = {
+    "Eagle3LlamaForCausalLM": "Eagle3Llama",
+    "Eagle3Qwen3ForCausalLM": "Eagle3Qwen3",
+    "DFlashDraftModel": "DFlash",
+    "Qwen3DSparkModel": "DSpark",
+    RECURRENT_ARCHITECTURE: "RecurrentDSpark",
+}
+
+
+def prepare(spec: SpeculativeConfig, config: VllmConfig, drafter: Drafter) -> None:
+    draft, load = spec.draft_model_config, needs.load_config(spec, config)
+    if is_runai_obj_uri(draft.model_weights) and load.load_format == "auto":
+        spec.draft_load_config = replace(load, load_format="runai_streamer")  # as for a target
+    if drafter.draft_vocab_size == spec.target_model_config.get_vocab_size():
+        _allow_token_map(draft, drafter)
+    if spec.kv_cache_dtype is not None and not _readable(spec.kv_cache_dtype):
+        resolve.delegate(spec, f"the drafter's kv_cache_dtype is {spec.kv_cache_dtype!r}")
+    if getattr(spec, ATTRIBUTE).delegated:
+        return
+    if drafter.family != "mtp":  # MTP layers are the target's own, and share its range
+        _keep_bfloat16(draft)
+    if spec.kv_cache_dtype is None:
+        spec.kv_cache_dtype = _own_cache_dtype(draft, config)
+    if spec.attention_backend is None:
+        spec.attention_backend = _backend(spec, config)
+
+
+def _allow_token_map(draft: ModelConfig, drafter: Drafter) -> None:
+    """vLLM's classes fail on a `d2t` if the drafter's head covers the whole vocabulary."""
+    name = _TAKE_ANY_MAP.get(draft.architecture)
+    if name and (drafter.has_token_map or drafter.weights == "unchecked"):
+        module = "vllm_dflash.model_executor.models.draft_vocabulary"
+        draft.model_class_overrides = {draft.architecture: f"{module}:{name}"}
+
+
+def _keep_bfloat16(draft: ModelConfig) -> None:
+    if draft.dtype != torch.float16 or torch.bfloat16 not in current_platform.supported_dtypes:
+        return
+    saved = getattr(draft.hf_config, "model", None) or draft.hf_config  # vLLM wraps most families
+    dtype = ModelArchConfigConvertorBase.get_torch_dtype(
+        saved, draft.model, revision=draft.revision, config_format=draft.config_format
+    )
+    if dtype in (torch.bfloat16, "bfloat16"):
+        logger.info("%s: the drafter stays in bfloat16, since float16 would overflow.", METHOD)
+        draft.dtype = torch.bfloat16
+
+
+def _own_cache_dtype(draft: ModelConfig, config: VllmConfig) -> str | None:
+    """None if the drafter can have the target's."""
+    inherited = config.cache_config.cache_dtype
+    if inherited in FLOAT_CACHES:
+        return None if draft.dtype == config.model_config.dtype else "auto"
+    if _readable(inherited):
+        return None
+    logger.info("%s: the drafter's K/V cache is unquantized, not %s.", METHOD, inherited)
+    # In a quantized checkpoint, "auto" means the type that its config names.
+    name = str(draft.dtype).removeprefix("torch.")
+    return name if draft.quantization and name in FLOAT_CACHES else "auto"
+
+
+def _readable(cache_dtype: str) -> bool:
+    # Triton has no e4m3 type before compute capability 8.9, so none on an A100.
+    has_fp8 = not current_platform.is_cuda() or current_platform.has_device_capability(89)
+    return cache_dtype in FLOAT_CACHES or (cache_dtype in FP8_CACHES and has_fp8)
+
+
+def _backend(spec: SpeculativeConfig, config: VllmConfig) -> AttentionBackendEnum:
+    if config.attention_config.backend in refusals.DRAFT_BACKENDS:
+        return config.attention_config.backend
+    draft = spec.draft_model_config
+    cache_dtype = spec.kv_cache_dtype or config.cache_config.cache_dtype
+    flash = (
+        current_platform.is_cuda()
+        and current_platform.has_device_capability(80)
+        and draft.dtype in (torch.float16, torch.bfloat16)
+        and draft.get_head_size() in range(8, 257, 8)
+        and (cache_dtype in FLOAT_CACHES or current_platform.is_device_capability(90))
+    )
+    return AttentionBackendEnum.FLASH_ATTN if flash else AttentionBackendEnum.TRITON_ATTN

@@ -1,0 +1,79 @@
+"""What a drafter needs of the target and the engine, checked before any weights load."""
+
+from dataclasses import replace
+
+from vllm.config import LoadConfig, ModelConfig, SpeculativeConfig, VllmConfig
+
+from vllm_dflash.checkpoints import Drafter
+from vllm_dflash.model_executor.config import resolve
+from vllm_dflash.settings import ATTRIBUTE, Settings
+
+_FILE_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "mistral", "pt")
+
+
+def require_of_models(spec: SpeculativeConfig, drafter: Drafter) -> None:
+    from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
+
+    target = spec.target_model_config
+    if drafter.family in ("dflash", "dspark") and drafter.mask_token is None:
+        get_parallel_drafting_token_id(spec.draft_model_config.hf_config)  # raises if it has none
+    if spec.uses_aux_hidden_states and not _has_taps(target):
+        raise ValueError(f"vLLM's {target.architecture} cannot hand hidden states to a drafter.")
+
+
+def require_whole_context(spec: SpeculativeConfig, asked: int | None) -> None:
+    """vLLM lowers the engine's `max_model_len` to the drafter's. `asked` is the user's for it."""
+    limit, length = spec.speculator_config.max_model_len, spec.target_model_config.max_model_len
+    if asked is None and limit is not None and limit < length:
+        raise ValueError(
+            f"it would shorten max_model_len from {length} to {limit}. To accept that, name it in "
+            '"model" or lower --max-model-len.'
+        )
+
+
+def require_of_engine(spec: SpeculativeConfig, config: VllmConfig) -> None:
+    settings: Settings = getattr(spec, ATTRIBUTE)
+    assert settings.drafter is not None
+    absent = settings.drafter.weights == "absent"
+    if absent and load_config(spec, config).load_format in _FILE_FORMATS:
+        raise ValueError(
+            f"The drafter {spec.model!r} has no *.safetensors or pytorch_model.bin. "
+            "For random weights, add --load-format dummy."
+        )
+    if config.cache_config.kv_sharing_fast_prefill:
+        raise ValueError("--kv-sharing-fast-prefill skips hidden states that a drafter reads.")
+    budget = config.scheduler_config.max_num_batched_tokens
+    if budget <= config.num_lookahead_tokens or _most_drafts(config) < settings.depth:
+        raise ValueError(
+            f"--max-num-batched-tokens {budget} leaves no room for {settings.depth} drafts. "
+            "Raise it, or lower num_speculative_tokens."
+        )
+
+
+def shorten_copies(spec: SpeculativeConfig, config: VllmConfig) -> None:
+    """To what the token budget holds. For a length that is our default, not the user's."""
+    settings: Settings = getattr(spec, ATTRIBUTE)
+    if max(settings.depth, 1) <= (most := _most_drafts(config)) < settings.reach:
+        resolve.amend(spec, replace(settings, reach=int(most)))
+
+
+def load_config(spec: SpeculativeConfig, config: VllmConfig) -> LoadConfig:
+    return spec.draft_load_config or config.load_config
+
+
+def _most_drafts(config: VllmConfig) -> float:
+    """With LoRA, vLLM wants room for every request's drafts at once."""
+    scheduler = config.scheduler_config
+    if config.lora_config is None:
+        return float("inf")
+    return scheduler.max_num_batched_tokens // scheduler.max_num_seqs - 1
+
+
+def _has_taps(target: ModelConfig) -> bool:
+    """False only if vLLM's class for the target is known to lack them."""
+    from vllm.model_executor.models.interfaces import supports_eagle3
+
+    if target.hf_config.model_type.startswith("lfm2"):  # our classes add them
+        return True
+    model = target.registry._try_load_model_cls(target.architecture)
+    return model is None or supports_eagle3(model)
