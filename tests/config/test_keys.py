@@ -29,6 +29,7 @@ def test_every_cache_type_leaves_the_drafter_one_that_our_kernel_reads(build):
     from vllm.config import CacheConfig
     from vllm.config.cache import CacheDType
 
+    from vllm_dflash.model_executor.attention.backends import CACHE_DTYPES
     from vllm_dflash.model_executor.config import loading
 
     config = build("qwen3", "eagle3")
@@ -37,7 +38,7 @@ def test_every_cache_type_leaves_the_drafter_one_that_our_kernel_reads(build):
         spec.kv_cache_dtype, config.cache_config = None, CacheConfig(cache_dtype=kind)
         loading.prepare(spec, config, settings_of(config).drafter)
         own[kind] = spec.kv_cache_dtype
-    shared = dict.fromkeys(["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"])
+    shared = dict.fromkeys(CACHE_DTYPES)
     assert own == dict.fromkeys(own, "auto") | shared and not settings_of(config).delegated
 
 
@@ -77,6 +78,19 @@ def test_fp8_follows_the_card(build, capability, cache, backend):
         patch.setattr(loading, "current_platform", Card)
         loading.prepare(spec, config, settings_of(config).drafter)
     assert (spec.kv_cache_dtype, spec.attention_backend.name) == (cache, backend)
+
+
+@process
+def test_the_drafter_follows_only_a_back_end_that_we_know(build):
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    from vllm_dflash.model_executor.config.refusals import can_draft_with
+
+    known = [each.name for each in AttentionBackendEnum if can_draft_with(each)]
+    assert known == ["FLASH_ATTN", "TRITON_ATTN"]
+    for targets, own in (("FLASH_ATTN", "FLASH_ATTN"), ("FLEX_ATTENTION", "TRITON_ATTN")):
+        config = build("qwen3", "dspark", attention_backend=targets)
+        assert config.speculative_config.attention_backend.name == own
 
 
 @process

@@ -1,5 +1,6 @@
 """From `speculative_config` to a finished `VllmConfig`, with no engine started."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -242,16 +243,39 @@ def test_a_speculators_checkpoint_brings_its_target(build, tmp_path):
     assert config.speculative_config.model == drafter and shape(config) == (4, 15, 63, True)
 
 
-@process
-def test_another_vllm_is_refused_only_for_our_method(build):
+@contextlib.contextmanager
+def installed(version, allow_untested):
     import vllm
 
     from vllm_dflash import plugin
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(vllm, "__version__", "0.36.1")
+        patch.setattr(vllm, "__version__", version)
         patch.setattr(vllm.EngineArgs, "create_engine_config", vllm.EngineArgs.create_engine_config)
+        patch.setenv("VLLM_DFLASH_ALLOW_UNTESTED", allow_untested)
         plugin.register()
+        yield
+
+
+@process
+@pytest.mark.parametrize(
+    "version, allow, hint", [("0.37.1", "0", True), ("1.0.0", "", True), ("0.34.0", "1", False)]
+)
+def test_another_vllm_is_refused_only_for_our_method(build, version, allow, hint):
+    with installed(version, allow):
         assert build(speculative_config=None).speculative_config is None
-        with pytest.raises(ValueError, match="needs vLLM 0.35, but 0.36.1 is installed"):
+        with pytest.raises(ValueError, match=f"needs vLLM 0.35 or 0.36, but {version} is") as error:
             build()
+    assert ("VLLM_DFLASH_ALLOW_UNTESTED=1" in str(error.value)) == hint
+
+
+@process
+@pytest.mark.parametrize(
+    "version, warned", [("0.37.0rc1", True), ("0.35.2", False), ("0.36.1.dev3+g1a2b", False)]
+)
+def test_a_newer_vllm_can_be_tried_with_a_warning(build, version, warned):
+    with installed(version, "1"):
+        config, ours = log_of(build)
+        _, stock = log_of(lambda: build(speculative_config=None))
+    assert settings_of(config) is not None and "is installed" not in stock
+    assert (f"but {version} is installed" in ours) == warned

@@ -85,8 +85,8 @@ def _readable(cache_dtype: str) -> bool:
 
 
 def _backend(spec: SpeculativeConfig, config: VllmConfig) -> AttentionBackendEnum:
-    if config.attention_config.backend in refusals.DRAFT_BACKENDS:
-        return config.attention_config.backend
+    if (targets := config.attention_config.backend) and refusals.can_draft_with(targets):
+        return targets
     draft = spec.draft_model_config
     cache_dtype = spec.kv_cache_dtype or config.cache_config.cache_dtype
     flash = (

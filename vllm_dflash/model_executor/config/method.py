@@ -18,7 +18,8 @@ class MethodConfig(SpeculatorConfig):
 
     def __new__(cls, spec: SpeculativeConfig) -> Any:
         # vLLM keeps one class for each custom method, but the family varies with the drafter.
-        return amended(selection_of(spec).stock)(spec)
+        stock: Any = selection_of(spec).stock
+        return amended(stock)(spec)
 
     @classmethod
     def configure(cls, spec: SpeculativeConfig) -> None:

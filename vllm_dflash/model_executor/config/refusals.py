@@ -14,8 +14,6 @@ from vllm_dflash.options import MAX_DEPTH, METHOD
 
 WORKER = "vllm_dflash.model_executor.worker.Worker"
 SCHEDULER = "vllm_dflash.model_executor.scheduler.Scheduler"
-# Our proposers read the drafter's K/V cache in the layouts of these back ends.
-DRAFT_BACKENDS = (AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_ATTN)
 
 # By prefix of the key.
 _REFUSED_KEYS = {
@@ -125,6 +123,14 @@ def _unusual(spec: SpeculativeConfig, drafter: Drafter, stock: type) -> str | No
         return "the drafter reads multimodal embeddings"
     if draft.is_moe and spec.target_parallel_config.data_parallel_size > 1:
         return "the drafter's experts are spread over data-parallel ranks"
-    if spec.attention_backend not in (None, *DRAFT_BACKENDS):
+    if spec.attention_backend is not None and not can_draft_with(spec.attention_backend):
         return f"the drafter's attention_backend is {spec.attention_backend.name}"
     return None
+
+
+def can_draft_with(backend: AttentionBackendEnum) -> bool:
+    """Whether our proposers can read a K/V cache in this back end's layout."""
+    # Imported late: it brings in the kernels, which the front end otherwise does without.
+    from vllm_dflash.model_executor.attention.backends import BACKENDS
+
+    return any((backend.value or "").endswith(f".{each.backend_class}") for each in BACKENDS)
