@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from vllm_dflash.bench import engine
-from vllm_dflash.bench.load import Schedule, drive
+from vllm_dflash.bench.load import Request, Schedule, drive
 from vllm_dflash.bench.records import Startup
 
 
@@ -19,7 +19,7 @@ class FakeLLMEngine:
         self.length, self.stride = length, stride
         self.now, self.done, self.batches, self.prompts = 0.0, {}, [], []
 
-    def add_request(self, name, prompt, params):
+    def add_request(self, name, prompt, params, lora_request):
         self.done[name] = 0
         self.prompts.append(prompt["prompt_token_ids"])
 
@@ -44,7 +44,8 @@ class FakeLLMEngine:
 
     def drive(self, schedule, prompts=([1, 2],)):
         greedy = SimpleNamespace(temperature=0)
-        return drive(self, prompts, schedule, greedy, lambda: None, lambda: self.now)
+        requests = [Request({"prompt_token_ids": prompt}, greedy) for prompt in prompts]
+        return drive(self, requests, schedule, lambda: None, lambda: self.now)
 
 
 class FakeEngine(engine.Engine):
@@ -53,7 +54,8 @@ class FakeEngine(engine.Engine):
         self.fault, self.cells = contender.arguments.get("fault"), 0
         core = subprocess.Popen(["sleep", "600"])  # stands for vLLM's engine core
         print("pids", os.getpid(), core.pid)
-        return "line 7: too long" if self.fault == "prompt" else ""
+        ignored = [f"Ignored {name}." for prompt in prompts for name in prompt.fields]
+        return "line 7: too long" if self.fault == "prompt" else "", ignored
 
     def start(self):
         if self.fault == "start":
@@ -81,7 +83,7 @@ class FakeEngine(engine.Engine):
             print("hanging")
             time.sleep(600)
         fake = FakeLLMEngine(lambda _: 13, self.contender.arguments.get("stride", 1))
-        return fake.drive(Schedule.of(cell, self.workload)), None
+        return fake.drive(Schedule.of(cell, self.workload)), self.contender.arguments.get("account")
 
 
 if __name__ == "__main__":

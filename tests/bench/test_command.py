@@ -1,4 +1,4 @@
-"""The whole command: on stand-in engines for what can go wrong, and once on real ones."""
+"""The whole command: on stand-in engines. `test_engines.py` has the real ones."""
 
 import argparse
 import json
@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import tiny
 from vllm_dflash.bench import command, process
 from vllm_dflash.bench.records import Results
 
@@ -95,6 +94,9 @@ def test_failures_cost_only_their_own_rows(fake, tmp_path, capsys):
     assert [c.name for c in results.contenders if c.failure] == ["start", "crash", "hang"]
     for text in (r"no such \<kernel\>", "status 9", "    last words", "timed out after 3 s"):
         assert text in report
+    saved = (out / "results.json").read_text()
+    assert 'File \\".../fake_engine.py' in saved and str(Path(__file__).parent) not in saved
+    assert results.contenders[0].arguments["model"] == str(tmp_path)  # as it was typed
     assert "in measure" in (out / "logs" / "hang.log").read_text()
     assert_no_process_is_left(out)
 
@@ -126,27 +128,13 @@ def test_a_bad_prompt_ends_the_run(fake, tmp_path, capsys):
     assert bench(*lineup(tmp_path)) == 0  # the folder can be used again
 
 
-@pytest.mark.parametrize("content", ['{"version": 2}', '{"version": 1}', "[]", "{"])
+@pytest.mark.parametrize(
+    "content", ['{"version": 99}', '{"version": 2}', '{"version": 1}', "[]", "{"]
+)
 def test_unreadable_results(tmp_path, capsys, content):
     (tmp_path / "results.json").write_text(content)
     assert bench("--report", tmp_path) == 2
     assert "is not a results file" in capsys.readouterr().err
-
-
-def test_real_engines(tmp_path):
-    prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text('{"prompt": "hello"}\n{"messages": [{"role": "user", "content": "ab"}]}')
-    small = {"dtype": "float32", "max_model_len": 64, "max_num_batched_tokens": 64}
-    status = bench(
-        *(tiny.target(), tiny.drafter(), "--contenders", "plain", "stock-max", "--side-by-side=2"),
-        *("--clients=2", "--passes=1", "--max-tokens=8", "--min-requests=4", "--kv-cache-gb=0.01"),
-        *("--requests-per-client=2", f"--prompts={prompts}", f"--out={tmp_path}"),
-        f"--engine-args={json.dumps(small | {'enforce_eager': True})}",
-    )
-    assert status == 0
-    plain, drafted = (m.timing for m in Results.load(tmp_path / "results.json").measurements)
-    assert plain.tokens_per_step == 1 < drafted.tokens_per_step
-    assert [plain.checksums[n] for n in (0, 1)] == [drafted.checksums[n] for n in (0, 1)]
 
 
 def test_a_contender_can_be_kept_to_some_loads(fake, tmp_path, capsys):
@@ -181,3 +169,39 @@ def test_sampled_cells_can_have_their_own_loads(fake, tmp_path):
     cells = [(cell.temperature, *cell.clients) for cell in results.workload.cells]
     assert cells == [(0, 2), (1, 1), (1, 3)]
     assert results.contenders[0].arguments["max_num_seqs"] == 3
+
+
+def test_kinds_of_traffic_share_the_engines(fake, tmp_path, capsys):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a", "<b>\\u001b": 1}')
+    arguments = lineup(tmp_path, other={"account": {"steps": 8, "captured": 7}})
+    arguments += ["--clients", 1, 2, "--passes=1", f"--prompts={tmp_path / 'p.jsonl'}"]
+    arguments += ["--traffic=a={}", '--traffic=b={"temperature": 0.5, "clients": [2, 9]}']
+    assert bench(*arguments, "--traffic=c={}", "--only=other=a@1,b") == 0
+    measured = Results.load(tmp_path / "out/results.json").measurements
+    assert sum(m.contender == "plain" for m in measured) == 5
+    cells = [str(m.cell) for m in measured if m.contender == "other"]
+    assert cells == ["1 client, a", "2 clients, b, temperature 0.5"]
+    report, progress = capsys.readouterr()
+    assert "| Captured steps |" in report and report.count("| 87.5% |") == 2
+    assert report.count(r"Ignored \<b\>?.") == progress.count("warning: Ignored <b>?.") == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--traffic=1={}", "a name starts with a letter"),
+        ('--traffic=a={"every": 0}', "--traffic a: Expected `int` >= 1 - at `$.every`"),
+        ('--traffic=a={"cores": 100000}', "cores is 100000, but only"),
+        ('--traffic=a={"clients": [3]}', "no kind of --traffic runs at any of --clients"),
+        ('--traffic=a={"adapters": ["x"]}', "adapter 'x' needs --lora x=FOLDER"),
+        ('--traffic=a={"schema": "missing.json"}', "No such file or directory: 'missing.json'"),
+        ('--traffic=a={"temperature": "hot"}', "temperature must be a number"),
+        ("--schema={", "the schema is not JSON"),
+        ("--lora=x=missing", "--lora x: expected a PEFT adapter's folder"),
+        ("--only=plain=typo", "no --traffic is named 'typo'"),
+    ],
+)
+def test_bad_flags_stop_the_run_before_any_engine(tmp_path, capsys, flag, message):
+    assert bench(*lineup(tmp_path), flag) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

@@ -1,13 +1,13 @@
 """Prompts files and contenders' names."""
 
+import json
 import re
-from types import SimpleNamespace
 
 import pytest
 
 from vllm_dflash.bench.card import default_kv_gib, how_many_fit
 from vllm_dflash.bench.contenders import DECODE_GRAPHS, Lineup, StockDrafter
-from vllm_dflash.bench.prompts import Prompt, read_prompts, tokenize
+from vllm_dflash.bench.prompts import read_prompts
 
 DSPARK, EAGLE = StockDrafter("a/spark", "dspark", 7), StockDrafter("b/eagle/", "eagle3", 2)
 
@@ -39,6 +39,15 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("p.jsonl", b'{"prompt": 3}', "line 1: Expected `str | null`, got `int`"),
         ("p.jsonl", b'{"prompt": " "}', "line 1: prompt is empty"),
         ("p.jsonl", b'{"messages": [{"role": "user"}]}', "needs a role and a content"),
+        ("p.jsonl", b'{"url": "/v1/embeddings", "body": {}}', "'/v1/embeddings' is neither"),
+        ("p.jsonl", b'{"prompt": ["a", "b"]}', "holds several prompts"),
+        ("p.json", b'[{"conversations": [{"value": "a"}]}]', "item 1: each turn needs a `from`"),
+        pytest.param("p.json", b"[" * 100_000, "line 1: expected one JSON object", id="deep"),
+        ("p.csv", b"a,b\n1,2\n", "name one with --prompt-column"),
+        ("p.csv", b"id,prompt\n1,a, b\n", "line 2: 3 cells under 2 columns"),
+        ("p.csv", b'id,prompt\n1,"a\n2,b\n', "line 2: unexpected end of data"),
+        ("p.csv", b"id,prompt\n1,\n", "line 2: prompt is empty"),
+        ("p.csv", b"prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
         ("p.txt", b'{"prompt": "a"}', "name the file *.jsonl"),
         ("p.txt", "a".encode("utf-16"), "save it as UTF-8"),
         ("p.txt", b"\n \n", "holds no prompts"),
@@ -50,11 +59,67 @@ def test_bad_prompts_name_their_cause(tmp_path, name, content, message):
         read_prompts(tmp_path / name)
 
 
-def test_a_prompt_must_leave_room_for_its_answer():
-    base_model = SimpleNamespace(chat_template=None, encode=str.encode)
-    assert tokenize(Prompt("line 4", "abc"), base_model, 5, 8) == [97, 98, 99]
-    with pytest.raises(ValueError, match="line 4: 3 prompt tokens and --max-tokens 6 exceed"):
-        tokenize(Prompt("line 4", "abc"), base_model, 6, 8)
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Say "a, b"\n;'}]
+TURNS = [{"from": "human", "value": ASKED[1]["content"]}, {"from": "gpt", "value": "a, b"}]
+SHAREGPT = {"id": "x", "system": "Be brief.", "conversations": TURNS, "temperature": 0.5}
+BODY = {"messages": [*ASKED, {"role": "assistant", "content": None}], "temperature": 0.5}
+BATCH = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": BODY}
+CELL = '"Say ""a, b""\r\n;"'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.jsonl", f"{json.dumps(BODY)}\n" * 2),
+        ("p.jsonl", f"{json.dumps(BATCH)}\n" * 2),
+        ("p.jsonl", f"{json.dumps(SHAREGPT)}\n" * 2),
+        ("p.json", json.dumps([SHAREGPT, SHAREGPT], indent=2)),
+        (
+            "p.json",
+            json.dumps({"messages": ASKED, "extra_body": {"temperature": 0.5}}, indent=2) * 2,
+        ),
+        ("p.csv", "system,prompt,temperature\n" + f"Be brief.,{CELL},0.5\n" * 2),
+        (
+            "p.csv",
+            "\ufeffMay;;\r\n\r\nSystem; Prompt ;Temperature;\r\n"
+            + f"Be brief.;{CELL};0,5;\r\n;;\r\n" * 2,
+        ),
+        ("p.tsv", "question\tsystem\ttemperature\n" + f"{CELL}\tBe brief.\t0.5\n" * 2),
+    ],
+    ids=["requests", "batch", "sharegpt lines", "sharegpt", "indented", "csv", "excel", "tsv"],
+)
+def test_every_format_gives_the_same_requests(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    prompts = read_prompts(tmp_path / name)
+    assert [p.messages for p in prompts] == [ASKED, ASKED]
+    assert [{k: float(v) for k, v in p.fields.items()} for p in prompts] == [
+        {"temperature": 0.5}
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "texts", "warned"),
+    [
+        ("prompt\nOne, two\nThree\n", None, ["One, two", "Three"], False),
+        ("id,My ask\n1,[1]\n2," + "x" * 200_000, "my ask", ["[1]", "x" * 200_000], False),
+        ('One, two\n"Three" it is\n', None, ["One, two", '"Three" it is'], True),
+    ],
+    ids=["one column", "named column", "no header"],
+)
+def test_tables_of_text(tmp_path, content, column, texts, warned):
+    (tmp_path / "p.csv").write_text(content)
+    warnings = []
+    assert [p.prompt for p in read_prompts(tmp_path / "p.csv", column, warnings)] == texts
+    assert bool(warnings) == warned
+
+
+def test_a_prefilled_answer_stays_and_a_chat_with_no_user_is_skipped(tmp_path):
+    rows = [BODY | {"continue_final_message": True}, {"conversations": TURNS[1:]}]
+    (tmp_path / "p.json").write_text(json.dumps(rows))
+    warnings = []
+    (prompt,) = read_prompts(tmp_path / "p.json", None, warnings)
+    assert prompt.messages == BODY["messages"]
+    assert warnings == [f"Skipped 1 with no user's turn, first at {tmp_path / 'p.json'}, item 2."]
 
 
 def test_stock_gets_raised_graph_sizes_and_ours_gets_nothing():

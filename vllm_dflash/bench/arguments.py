@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_CLIENTS = 16384
+USUAL_MAX_TOKENS = 192
 
 
 def _number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Callable[[str], Any]:
@@ -26,6 +27,8 @@ _count = _number(int, "a whole number from 1 to 1000000", lambda n: 1 <= n <= 10
 _positive = _number(float, "a number above 0", lambda x: x > 0)
 _temperature = _number(float, "a number from 0 to 2", lambda x: 0 <= x <= 2)
 _top_p = _number(float, "a number above 0 and up to 1", lambda x: 0 < x <= 1)
+_top_k = _number(int, "a whole number from 0 (off) to 1000000", lambda n: 0 <= n <= 10**6)
+_penalty = _number(float, "a number from -2 to 2", lambda x: -2 <= x <= 2)
 _percent = _number(float, "a percentage from 0 to 100", lambda x: 0 <= x <= 100)
 _client_count = _number(int, f"1 to {MAX_CLIENTS} clients", lambda n: 1 <= n <= MAX_CLIENTS)
 
@@ -37,7 +40,7 @@ def _clients(text: str) -> tuple[int, ...]:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"expected a JSON object, got {text!r}")
@@ -51,9 +54,29 @@ def _named_json(text: str) -> tuple[str, dict[str, Any]]:
     return name, _json_object(arguments)
 
 
-def _named_clients(text: str) -> tuple[str, list[tuple[int, ...]]]:
-    name, _, loads = text.partition("=")
-    return name, [_clients(load) for load in loads.split(",")]
+def _named_cells(text: str) -> tuple[str, list[Any]]:
+    name, _, cells = text.partition("=")
+    return name, list(map(_cells, cells.split(",")))
+
+
+def _cells(text: str) -> tuple[int, ...] | str:
+    """A load, or `TRAFFIC[@LOAD]`, which is read once the kinds of traffic are known."""
+    return text.strip() if text.strip()[:1].isalpha() else _clients(text)
+
+
+def traffic_and_load(text: str) -> tuple[str, tuple[int, ...]]:
+    name, at, load = text.partition("@")
+    try:
+        return name, _clients(load) if at else ()
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(f"--only {text}: {error}") from None
+
+
+def _named_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not name or not folder:
+        raise argparse.ArgumentTypeError(f"expected NAME=FOLDER, got {text!r}")
+    return name, folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,11 +106,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine-args", type=_json_object, default={}, metavar="JSON", help="for every LLM(...)")
     add(
         "--only",
-        type=_named_clients,
+        type=_named_cells,
         action="append",
         default=[],
-        metavar="NAME=N,N",
-        help="run this contender at only these of --clients",
+        metavar="NAME=CELLS",
+        help="run this contender in only these cells: a list of N, TRAFFIC or TRAFFIC@N",
     )
     add(
         "--drop-slower",
@@ -98,7 +121,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("load").add_argument
-    add("--prompts", type=Path, metavar="FILE", help="JSONL or text (default: a built-in set)")
+    add(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="OpenAI requests or batches, ShareGPT, CSV or text (default: a built-in set)",
+    )
+    add("--prompt-column", metavar="NAME", help="of a CSV file (default: prompt)")
     add(
         "--clients",
         type=_clients,
@@ -107,7 +136,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="1:256 swings from 1 to 256 and back (default: 1 8 32 128)",
     )
-    add("--temperature", type=_temperature, nargs="+", default=[0.0], help="(default: 0)")
     add(
         "--sampled-clients",
         type=_clients,
@@ -115,11 +143,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for temperatures above 0 (default: --clients)",
     )
-    add("--top-p", type=_top_p, default=1.0, help="for temperatures above 0 (default: 1)")
     add("--passes", type=_count, default=3, metavar="N", help="(default: 3)")
-    add("--max-tokens", type=_count, default=192, metavar="N", help="a request (default: 192)")
     add("--requests-per-client", type=_count, default=3, metavar="N", help="(default: 3)")
     add("--min-requests", type=_count, default=10, metavar="N", help="a cell (default: 10)")
+
+    order = "A flag beats a request's own field, which beats the model's generation_config.json."
+    add = parser.add_argument_group("requests", order).add_argument
+    add("--temperature", type=_temperature, nargs="+", help="a cell for each (if none is set: 0)")
+    add("--top-p", type=_top_p, help="for temperatures above 0")
+    add("--top-k", type=_top_k, metavar="N", help="for temperatures above 0")
+    add("--presence-penalty", type=_penalty, metavar="X")
+    add("--frequency-penalty", type=_penalty, metavar="X")
+    add("--repetition-penalty", type=_positive, metavar="X")
+    add("--schema", metavar="FILE", help="a JSON schema for every answer, or the JSON itself")
+    add("--max-tokens", type=_count, metavar="N", help=f"at most (if unset: {USUAL_MAX_TOKENS})")
+    add("--prefix-caching", action="store_true", help="let requests share their prefixes")
+    add("--tool-call-parser", metavar="NAME", help="as in vllm serve; enforces tool_choice")
+    add(
+        "--lora",
+        type=_named_folder,
+        action="append",
+        default=[],
+        metavar="NAME=FOLDER",
+        help="an adapter, for the requests whose model is NAME",
+    )
+    add(
+        "--traffic",
+        type=_named_json,
+        action="append",
+        default=[],
+        metavar="NAME=JSON",
+        help="a kind of traffic, with cells of its own: request fields, and any of schema, every, "
+        "adapters, clients and cores",
+    )
 
     add = parser.add_argument_group("resources").add_argument
     add("--kv-cache-gb", type=_positive, metavar="GIB", help="an engine (default: 11, if it fits)")

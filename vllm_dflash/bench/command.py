@@ -8,20 +8,25 @@ import sys
 import time
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from vllm_dflash.bench.arguments import add_arguments
+from vllm_dflash.bench.adapters import lora_arguments
+from vllm_dflash.bench.arguments import USUAL_MAX_TOKENS, add_arguments, traffic_and_load
 from vllm_dflash.bench.card import GIB, Card, default_kv_gib, footprint_gib
 from vllm_dflash.bench.contenders import Lineup, StockDrafter
+from vllm_dflash.bench.load import Schedule
 from vllm_dflash.bench.plot import plot
 from vllm_dflash.bench.prompts import read_prompts
-from vllm_dflash.bench.records import Cell, Contender, Results, Workload
+from vllm_dflash.bench.records import Contender, Results, Workload
 from vllm_dflash.bench.report import render
 from vllm_dflash.bench.tournament import BadPrompt, Limits, Tournament
+from vllm_dflash.bench.traffic import cells_of, read_traffic, schema_field
 from vllm_dflash.checkpoints import read_drafter
 
 __all__ = ["add_arguments", "run"]
 
 OPEN_DEPTH = 7  # the full depth of a drafter that has no block
+FIELD_FLAGS = ("top_k", "presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,18 +48,10 @@ def _render_saved(args: argparse.Namespace) -> int:
 
 def _benchmark(args: argparse.Namespace) -> int:
     began, card = time.monotonic(), Card()
-    prompts = read_prompts(args.prompts)
-    sampled_clients = args.sampled_clients or args.clients
-    cells = [
-        Cell(clients, temperature, args.top_p if temperature else 1.0)
-        for temperature in dict.fromkeys(args.temperature)
-        for clients in dict.fromkeys(sampled_clients if temperature else args.clients)
-    ]
-    drafters = [_stock_drafter(model) for model in args.drafters]
-    most = max(max(cell.clients) for cell in cells)
-    lineup = Lineup(args.target, drafters, most, args.engine_args)
-    contenders = lineup.choose(args.contenders, args.add)
-    _restrict(contenders, dict(args.only))
+    warnings: list[str] = []
+    prompts = read_prompts(args.prompts, args.prompt_column, warnings)
+    workload = _workload(args)
+    contenders = _contenders(args, workload)
     sizes = _size_engines(contenders, args.kv_cache_gb, card)
     out = _new_folder(args.out or Path(time.strftime("bench-%Y%m%d-%H%M%S")))
     (out / "logs").mkdir()
@@ -64,9 +61,7 @@ def _benchmark(args: argparse.Namespace) -> int:
         gpu=card.name(),
         packages=_packages(),
         prompts=f"{len(prompts)} from {args.prompts.name if args.prompts else 'the built-in set'}",
-        workload=Workload(
-            cells, args.passes, args.max_tokens, args.min_requests, args.requests_per_client
-        ),
+        workload=workload,
         contenders=contenders,
     )
     limits = Limits(
@@ -77,9 +72,13 @@ def _benchmark(args: argparse.Namespace) -> int:
         args.side_by_side,
         args.drop_slower,
     )
+    # A data set may hold far more prompts than a cell sends, and each engine renders its own.
+    used = max(len(Schedule.of(cell, workload).limits) for cell in workload.cells)
+    tournament = Tournament(results, prompts[:used], out, card, limits)
+    tournament.warn(warnings)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        Tournament(results, prompts, out, card, limits).run(sizes)
+        tournament.run(sizes)
     except BadPrompt:  # nothing was measured, so free the folder for the corrected command
         shutil.rmtree(out / "logs")
         (out / "results.json").unlink()
@@ -92,12 +91,46 @@ def _benchmark(args: argparse.Namespace) -> int:
     return int(any(c.failure for c in contenders) or not results.measurements)
 
 
-def _restrict(contenders: list[Contender], only: dict[str, list[tuple[int, ...]]]) -> None:
-    names = [contender.name for contender in contenders]
-    if unknown := sorted(only.keys() - names):
-        raise ValueError(f"--only: {unknown[0]!r} is not one of {', '.join(names)}")
-    for contender in contenders:
-        contender.only = only.get(contender.name)
+def _workload(args: argparse.Namespace) -> Workload:
+    adapters = dict(args.lora)
+    kinds = {n: read_traffic(n, given, list(adapters)) for n, given in dict(args.traffic).items()}
+    fields = {name: value for name in FIELD_FLAGS if (value := getattr(args, name)) is not None}
+    return Workload(
+        cells_of(kinds, args.clients, args.sampled_clients, args.temperature or [None], args.top_p),
+        args.passes,
+        args.max_tokens or USUAL_MAX_TOKENS,
+        args.min_requests,
+        args.requests_per_client,
+        caps_tokens=args.max_tokens is not None,
+        fields=fields | ({} if args.schema is None else schema_field(args.schema)),
+        traffic=kinds,
+        adapters=adapters,
+        tool_call_parser=args.tool_call_parser,
+        prefix_caching=args.prefix_caching,
+    )
+
+
+def _contenders(args: argparse.Namespace, workload: Workload) -> list[Contender]:
+    drafters = [_stock_drafter(model) for model in args.drafters]
+    most = max(max(cell.clients) for cell in workload.cells)
+    shared = lora_arguments(workload.adapters) | args.engine_args
+    if workload.prefix_caching:
+        shared["enable_prefix_caching"] = True
+    contenders = Lineup(args.target, drafters, most, shared).choose(args.contenders, args.add)
+    _restrict(contenders, dict(args.only), list(workload.traffic))
+    return contenders
+
+
+def _restrict(contenders: list[Contender], only: dict[str, list[Any]], kinds: list[str]) -> None:
+    by_name = {contender.name: contender for contender in contenders}
+    for name, cells in only.items():
+        if name not in by_name:
+            raise ValueError(f"--only: {name!r} is not one of {', '.join(by_name)}")
+        named = [traffic_and_load(cell) for cell in cells if isinstance(cell, str)]
+        if unknown := [traffic for traffic, _ in named if traffic not in kinds]:
+            raise ValueError(f"--only: no --traffic is named {unknown[0]!r}")
+        by_name[name].only = [cell for cell in cells if not isinstance(cell, str)]
+        by_name[name].only_traffic = named
 
 
 def _stock_drafter(model: str) -> StockDrafter:

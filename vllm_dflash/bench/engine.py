@@ -1,5 +1,6 @@
 """One contender's process: starts an engine, then runs what `process.py` asks of it."""
 
+import copy
 import gc
 import json
 import os
@@ -9,42 +10,44 @@ import sys
 import threading
 import time
 import traceback
+import uuid
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from vllm_dflash.bench.load import Schedule, drive
-from vllm_dflash.bench.prompts import Prompt, tokenize
+from vllm_dflash.bench.cores import held_to
+from vllm_dflash.bench.description import describe
+from vllm_dflash.bench.load import Request, Schedule, drive
+from vllm_dflash.bench.prompts import Prompt
 from vllm_dflash.bench.records import Cell, Contender, Startup, Timing, Workload
 
 USUAL_MODEL_LEN = 8192  # a model's full length may not fit the fixed KV cache
-WARM_UP_TOKENS = 24
+WARM_UP_TOKENS, BRIEF_TOKENS = 24, 8
 PROFILE_CONTEXT = "VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN"
-# The `LLM(...)` arguments that decide the tokenizer and the model's length.
-MODEL_KEYS = {"model", "revision", "code_revision", "trust_remote_code", "hf_overrides", "hf_token"}
-MODEL_KEYS |= {"tokenizer", "tokenizer_mode", "tokenizer_revision", "skip_tokenizer_init"}
-MODEL_KEYS |= {"config_format", "max_model_len", "dtype"}
 
 
 class Engine:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
-    def prepare(self, contender: Contender, workload: Workload, prompts: list[Prompt]) -> str:
-        """Tokenize before any weight loads. Returns what is wrong with a prompt, if anything."""
-        from vllm import EngineArgs
-        from vllm.tokenizers import cached_tokenizer_from_config
+    def prepare(
+        self, contender: Contender, workload: Workload, prompts: list[Prompt]
+    ) -> tuple[str, list[str]]:
+        """Render before any weight loads. Returns what stops a request, and what was ignored."""
+        from vllm_dflash.bench.rendering import Renderer
 
-        self.contender, self.workload = contender, workload
-        given = {key: value for key, value in contender.arguments.items() if key in MODEL_KEYS}
-        model = EngineArgs(**given).create_model_config()
-        tokenizer, limit = cached_tokenizer_from_config(model), model.max_model_len
+        self.contender, self.workload, self.cycle = contender, workload, len(prompts)
+        renderer = Renderer(contender.arguments, workload.tool_call_parser)
         try:
-            self.prompts = [tokenize(p, tokenizer, workload.max_tokens, limit) for p in prompts]
+            self.requests = renderer.render(prompts, workload)
         except ValueError as error:
-            return str(error)
-        needed = max(map(len, self.prompts)) + workload.max_tokens
-        self.arguments = {"max_model_len": min(limit, max(USUAL_MODEL_LEN, needed))}
-        return ""
+            return str(error), []
+        finally:
+            renderer.close()
+        needed = max(r.length + r.params.max_tokens for rs in self.requests.values() for r in rs)
+        length = min(renderer.model.max_model_len, max(USUAL_MODEL_LEN, needed))
+        self.arguments = {"max_model_len": length}
+        return "", renderer.warnings()
 
     def start(self) -> Startup:
         from vllm import LLM, envs
@@ -70,29 +73,39 @@ class Engine:
         return time.perf_counter() - began
 
     def warm_up(self) -> None:
-        """Touch each load briefly, since kernels compile on first use."""
-        cells, max_tokens = self.workload.cells, min(WARM_UP_TOKENS, self.workload.max_tokens)
-        loads = {(n, cell.temperature, cell.top_p) for cell in cells for n in cell.clients}
-        for clients, temperature, top_p in sorted(loads, reverse=True):
-            cell = Cell((clients,), temperature, top_p)
-            self._drive(cell, Schedule.steady(clients, clients + 1), max_tokens)
+        """Kernels and grammars compile, and adapters load, on first use."""
+        cells = list(filter(self.contender.runs, self.workload.cells))
+        loads = {(n, cell.kind): cell for cell in cells for n in cell.clients}
+        warm: set[int] = set()
+        for (clients, _), cell in sorted(loads.items(), key=lambda load: -load[0][0]):
+            tokens = BRIEF_TOKENS if clients in warm else WARM_UP_TOKENS
+            requests = _shortened(self.requests[cell][: clients + 1], tokens)
+            self._drive(requests, Schedule.steady(clients, clients + 1))
+            warm.add(clients)
+        # Those were only each cell's first requests; a later one may bring something new.
+        special = {
+            (repr(request.params.structured_outputs), request.adapter): request
+            for cell in cells
+            for request in self.requests[cell]
+            if request.params.structured_outputs or request.adapter
+        }
+        if special:
+            requests = _shortened(list(special.values()), 2)
+            self._drive(requests, Schedule([max(warm)] * len(requests), stop_below=1))
         self._speculation()
 
     def measure(self, cell: Cell) -> tuple[Timing, dict[str, Any] | None]:
-        timing = self._drive(cell, Schedule.of(cell, self.workload), self.workload.max_tokens)
+        requests, cores = self.requests[cell], self.workload.traffic_of(cell).cores
+        with held_to(cores):
+            timing = self._drive(requests, Schedule.of(cell, self.workload))
+        timing.sent = describe(requests, cores)
         return timing, self._speculation()
 
-    def _drive(self, cell: Cell, schedule: Schedule, max_tokens: int) -> Timing:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        params = SamplingParams(
-            temperature=cell.temperature,
-            top_p=cell.top_p,
-            max_tokens=max_tokens,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
-        timing = drive(self.llm.llm_engine, self.prompts, schedule, params, self._heartbeat)
+    def _drive(self, requests: list[Request], schedule: Schedule) -> Timing:
+        if self.workload.prefix_caching:
+            requests = _salted(requests, self.cycle)
+        self._heartbeat()  # a short turn sends none of its own
+        timing = drive(self.llm.llm_engine, requests, schedule, self._heartbeat)
         self.llm.collective_rpc(_finish_queued_work)  # or it would run in the next one's turn
         return timing
 
@@ -106,6 +119,23 @@ class Engine:
             return json.loads(json.dumps(self.llm.collective_rpc("speculation_summary")[0]))
         except Exception as error:  # the timing is worth keeping without it
             return {"error": str(error)}
+
+
+def _shortened(requests: list[Request], tokens: int) -> list[Request]:
+    short = [replace(request, params=copy.copy(request.params)) for request in requests]
+    for request in short:
+        request.params.max_tokens = min(request.params.max_tokens, tokens)
+        request.params.min_tokens = min(request.params.min_tokens, tokens)
+    return short
+
+
+def _salted(requests: list[Request], cycle: int) -> list[Request]:
+    """Each trip through the prompts gets its own prefix cache, or a repeat would hit in full."""
+    turn, salted = uuid.uuid4().hex, []
+    for number, request in enumerate(requests):
+        salt = f"{turn}-{number // cycle}-{request.prompt.get('cache_salt', '')}"
+        salted.append(replace(request, prompt=request.prompt | {"cache_salt": salt}))
+    return salted
 
 
 def _graph_pools(worker: Any) -> tuple[int, float | None]:

@@ -15,6 +15,19 @@ SWING_MIN_REQUESTS, SWING_REQUESTS_PER_CLIENT = 4, 2  # in each phase
 
 
 @dataclass(frozen=True)
+class Request:
+    """What `LLMEngine.add_request` is given."""
+
+    prompt: dict[str, Any]
+    params: Any
+    adapter: Any = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt["prompt_token_ids"])
+
+
+@dataclass(frozen=True)
 class Schedule:
     """Request `i` is sent once fewer than `limits[i]` are running."""
 
@@ -40,9 +53,10 @@ class Schedule:
 
 
 @dataclass(slots=True)
-class _Request:
+class _Answer:
     number: int
     prompt_length: int
+    greedy: bool
     sent: float
     first: float = 0.0
     last: float = 0.0
@@ -53,56 +67,53 @@ class _Request:
 
 def drive(
     engine: Any,
-    prompts: Sequence[list[int]],
+    requests: Sequence[Request],
     schedule: Schedule,
-    params: Any,
     heartbeat: Callable[[], None],
     clock: Callable[[], float] = time.perf_counter,
 ) -> Timing:
     """Run `schedule` on an `LLMEngine` whose outputs are deltas, then abort what is left."""
     limits, prefix = schedule.limits, uuid.uuid4().hex[:8]
-    requests: list[_Request] = []
-    running: dict[str, _Request] = {}
+    answers: list[_Answer] = []
+    running: dict[str, _Answer] = {}
     live = peak = 0
     began = now = beat = clock()
     while True:
-        while (number := len(requests)) < len(limits) and len(running) < limits[number]:
-            prompt, name = prompts[number % len(prompts)], f"{prefix}-{number}"
-            running[name] = request = _Request(number, len(prompt), clock())
-            requests.append(request)
-            engine.add_request(name, {"type": "token", "prompt_token_ids": prompt}, params)
-            live += len(prompt)
-        if len(requests) == len(limits) and len(running) < schedule.stop_below:
+        while (number := len(answers)) < len(limits) and len(running) < limits[number]:
+            request, name = requests[number % len(requests)], f"{prefix}-{number}"
+            running[name] = _Answer(number, request.length, not request.params.temperature, clock())
+            answers.append(running[name])
+            engine.add_request(name, request.prompt, request.params, lora_request=request.adapter)
+            live += request.length
+        if len(answers) == len(limits) and len(running) < schedule.stop_below:
             break
         outputs = engine.step()
         now = clock()
         for output in outputs:
-            request, answer = running[output.request_id], output.outputs[0]
-            if answer.token_ids:
-                if not request.steps:
-                    request.first = now
-                request.last = now
-                request.steps += 1
-                request.tokens += answer.token_ids
-                live += len(answer.token_ids)
+            answer, delta = running[output.request_id], output.outputs[0]
+            if delta.token_ids:
+                if not answer.steps:
+                    answer.first = now
+                answer.last = now
+                answer.steps += 1
+                answer.tokens += delta.token_ids
+                live += len(delta.token_ids)
             if output.finished:
-                if answer.finish_reason not in ("stop", "length"):
-                    raise RuntimeError(f"a request ended with {answer.finish_reason!r}")
-                request.finished = True
-                live -= request.prompt_length + len(request.tokens)
+                if delta.finish_reason not in ("stop", "length", "repetition"):
+                    raise RuntimeError(f"a request ended with {delta.finish_reason!r}")
+                answer.finished = True
+                live -= answer.prompt_length + len(answer.tokens)
                 del running[output.request_id]
         peak = max(peak, live)
         if now - beat > 1:
             beat = now
             heartbeat()
     engine.abort_request(list(running))
-    return _summarize(requests, now - began, limits[0], peak, params.temperature == 0)
+    return _summarize(answers, now - began, limits[0], peak)
 
 
-def _summarize(
-    requests: list[_Request], seconds: float, opening: int, peak: int, greedy: bool
-) -> Timing:
-    started = [r for r in requests if r.steps]
+def _summarize(answers: list[_Answer], seconds: float, opening: int, peak: int) -> Timing:
+    started = [r for r in answers if r.steps]
     finished = [r for r in started if r.finished]
     token_ms = sorted(
         1e3 * (r.last - r.first) / (len(r.tokens) - 1) for r in finished if r.steps > 1
@@ -120,5 +131,5 @@ def _summarize(
         first_token_ms_median=1e3 * statistics.median(r.first - r.sent for r in settled),
         tokens_per_step=(tokens - len(started)) / decode_steps if decode_steps else None,
         peak_kv_tokens=peak,
-        checksums={r.number: zlib.crc32(array("q", r.tokens)) for r in finished if greedy},
+        checksums={r.number: zlib.crc32(array("q", r.tokens)) for r in finished if r.greedy},
     )

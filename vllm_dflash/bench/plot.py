@@ -1,4 +1,4 @@
-"""Throughput against per-user speed: a panel per run and sampling, a line per contender."""
+"""Throughput against per-user speed: a panel per run and kind of traffic, a line per contender."""
 
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,10 @@ def plot(runs: list[Results], path: Path) -> bool:
 
 def _steady_cells(run: Results) -> list[list[Cell]]:
     cells = {m.cell for m in run.measurements if m.timing.token_ms_median and not m.cell.swings}
-    by_sampling: dict[str, list[Cell]] = {}
-    for cell in sorted(cells, key=lambda cell: (cell.temperature, cell.clients)):
-        by_sampling.setdefault(cell.sampling, []).append(cell)
-    return list(by_sampling.values())
+    kinds: dict[str, list[Cell]] = {cell.kind: [] for cell in run.workload.cells}
+    for cell in sorted(cells, key=lambda cell: cell.clients):
+        kinds.setdefault(cell.kind, []).append(cell)
+    return list(filter(None, kinds.values()))
 
 
 def _draw(axes: Any, run: Results, cells: list[Cell]) -> None:
@@ -50,7 +50,7 @@ def _draw(axes: Any, run: Results, cells: list[Cell]) -> None:
     for contender in run.contenders:
         if line := lines[contender.name]:
             axes.plot(*zip(*line, strict=True), label=contender.name, **STYLES[contender.kind])
-    title = f"{run.gpu or 'No GPU'}, {cells[0].sampling} (numbers are clients)"
+    title = f"{run.gpu or 'No GPU'}, {cells[0].kind}".removesuffix(", ") + " (numbers are clients)"
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="Tokens/s for each user (median)", ylabel="Tokens/s in all")
     axes.margins(0.08)

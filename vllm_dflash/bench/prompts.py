@@ -1,84 +1,178 @@
-"""Read a prompts file, and turn its prompts into tokens."""
+"""Read a prompts file. Only its shape is checked here: vLLM judges each request's fields."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from vllm_dflash.bench.builtin_prompts import PROMPTS
+from vllm_dflash.bench.tables import read_table
 
 KEYS = ("prompt", "messages", "prompt_token_ids")
+CHAT_URL, COMPLETION_URL = "/chat/completions", "/completions"
+SHAREGPT_KEYS = ("conversations", "conversation")
+SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"
+)
+SPACE = re.compile(r"\s*")
 
 
 class Prompt(msgspec.Struct):
-    place: str = ""  # for error messages
+    place: str = ""  # for messages
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     prompt_token_ids: list[int] | None = None
+    fields: dict[str, Any] = {}  # the rest of the request
+    raw: bool = False  # a completion request, whose text gets no chat template
+    loose: bool = False  # its keys may be a data set's own, so one that vLLM refuses is no error
 
 
-def read_prompts(path: Path | None) -> list[Prompt]:
-    """One prompt a line: a JSON object in `.jsonl` and `.json` files, else the line's text."""
+def read_prompts(
+    path: Path | None, column: str | None = None, warnings: list[str] | None = None
+) -> list[Prompt]:
+    """The suffix picks the format. What was skipped or assumed is added to `warnings`."""
+    warnings = [] if warnings is None else warnings
+    suffix = path.suffix.lower() if path else ""
+    if column and suffix not in (".csv", ".tsv"):
+        raise ValueError("--prompt-column needs --prompts with a .csv or .tsv file")
     if path is None:
         return [Prompt(f"built-in prompt {n}", text) for n, text in enumerate(PROMPTS, 1)]
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    prompts = []
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        place = f"{path}, line {number}"
-        if "\0" in line:
-            raise ValueError(f"{place}: holds a NUL character; save the file as UTF-8")
-        if not is_json and line.startswith('{"'):
-            raise ValueError(f"{place}: looks like JSON; name the file *.jsonl")
-        if line:
-            prompts.append(_parse(line, place) if is_json else Prompt(place, line))
+    text = read_text(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        prompts = _json_prompts(text, path, warnings)
+    elif suffix not in (".csv", ".tsv"):
+        prompts = _lines(text, path)
+    elif (rows := read_table(text, path, column)) is not None:
+        prompts = [_request(row, place) for place, row in rows]
+    else:
+        warnings.append(f"{path} has no `prompt` header, so each line is taken as one prompt.")
+        prompts = _lines(text, path)
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
     return prompts
 
 
-def _parse(line: str, place: str) -> Prompt:
+def read_text(path: Path) -> str:
     try:
-        row = json.loads(line)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg} at column {error.colno}"
-        raise ValueError(f"{place}: expected one JSON object a line ({cause})") from None
-    given = {key: row[key] for key in KEYS if isinstance(row, dict) and row.get(key) is not None}
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: holds a NUL character; save the file as UTF-8")
+    return text
+
+
+def _lines(text: str, path: Path) -> list[Prompt]:
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    prompts = [Prompt(f"{path}, line {number}", line) for number, line in lines if line]
+    for prompt in prompts:
+        if str(prompt.prompt).startswith('{"'):
+            raise ValueError(f"{prompt.place}: looks like JSON; name the file *.jsonl")
+    return prompts
+
+
+def _json_prompts(text: str, path: Path, warnings: list[str]) -> list[Prompt]:
+    prompts, skipped = [], []
+    for place, row in _json_rows(text, path):
+        if not isinstance(row, dict):
+            raise _no_prompt(place)
+        if any(row.get(key) is not None for key in KEYS):
+            prompts.append(_request(row, place, raw="model" in row, loose=True))
+        elif "body" in row:
+            prompts.append(_batch_request(row, place))
+        elif conversation := _conversation(row, place):
+            prompts.append(conversation)
+        else:
+            skipped.append(place)
+    if skipped:
+        warnings.append(f"Skipped {len(skipped)} with no user's turn, first at {skipped[0]}.")
+    return prompts
+
+
+def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Each value in the file, however it is laid out. An array stands for its items."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while (space := SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        place = f"{path}, line {line}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            wanted = "one JSON object a line, or an array of them"
+            raise ValueError(f"{place}: expected {wanted} ({error})") from None
+        if isinstance(value, list):
+            yield from ((f"{path}, item {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def _batch_request(row: dict[str, Any], place: str) -> Prompt:
+    url = str(row.get("url", CHAT_URL))
+    if not url.rstrip("/").endswith(COMPLETION_URL):
+        raise ValueError(f"{place}: url {url!r} is neither /v1{CHAT_URL} nor /v1{COMPLETION_URL}")
+    if not isinstance(row["body"], dict):
+        raise ValueError(f"{place}: body must be an object")
+    return _request(row["body"], place, raw=True)
+
+
+def _conversation(row: dict[str, Any], place: str) -> Prompt | None:
+    """A ShareGPT record. Public dumps hold some in which the user never speaks: those are None."""
+    key = next((key for key in SHAREGPT_KEYS if key in row), None)
+    if key is None:
+        raise _no_prompt(place)
+    turns = row[key]
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise ValueError(f"{place}: {key} must be a list of objects")
+    messages = [turn if "role" in turn else _message(turn, place) for turn in turns]
+    if not any(message["role"] == "user" for message in messages):
+        return None
+    fields = {name: value for name, value in row.items() if name not in (key, "id", "system")}
+    if row.get("system"):
+        messages.insert(0, {"role": "system", "content": row["system"]})
+    return _request(fields | {"messages": messages}, place, loose=True)
+
+
+def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
+    if not isinstance(turn.get("from"), str) or "value" not in turn:
+        raise ValueError(f"{place}: each turn needs a `from` and a `value`")
+    speaker = turn["from"].lower()
+    return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn["value"]}
+
+
+def _request(row: dict[str, Any], place: str, raw: bool = False, loose: bool = False) -> Prompt:
+    given = {key: row[key] for key in KEYS if row.get(key) is not None}
     if len(given) != 1:
-        raise ValueError(f"{place}: expected an object with exactly one of {', '.join(KEYS)}")
+        raise _no_prompt(place)
     ((key, value),) = given.items()
+    if key == "prompt" and isinstance(value, list):  # as the completions endpoint takes it
+        value = value[0] if len(value) == 1 and isinstance(value[0], str | list) else value
+        if isinstance(value, list) and not all(isinstance(token, int) for token in value):
+            raise ValueError(f"{place}: holds several prompts; give each its own request")
+        key = "prompt_token_ids" if isinstance(value, list) else key
     try:
-        prompt = msgspec.convert({"place": place, key: value}, Prompt)
+        prompt = msgspec.convert({"place": place, key: value, "raw": raw, "loose": loose}, Prompt)
     except msgspec.ValidationError as error:
         raise ValueError(f"{place}: {error}") from None
     if not (value.strip() if key == "prompt" else value):
         raise ValueError(f"{place}: {key} is empty")
-    if not all({"role", "content"} <= message.keys() for message in prompt.messages or ()):
-        raise ValueError(f"{place}: each message needs a role and a content")
+    if isinstance(row.get("extra_body"), dict):  # OpenAI's client sends these as top-level fields
+        row = row | row["extra_body"] | {"extra_body": None}
+    prompt.fields = {k: v for k, v in row.items() if k not in KEYS and v is not None}
+    if messages := prompt.messages:
+        if not all("role" in m and ("content" in m or m["role"] == "assistant") for m in messages):
+            raise ValueError(f"{place}: each message needs a role and a content")
+        prefilled = prompt.fields.get("continue_final_message")
+        while len(messages) > 1 and messages[-1]["role"] == "assistant" and not prefilled:
+            messages.pop()  # the recorded answer, which the model is to write again
     return prompt
 
 
-def tokenize(prompt: Prompt, tokenizer: Any, max_tokens: int, max_model_len: int) -> list[int]:
-    try:
-        tokens = prompt.prompt_token_ids or _encode(prompt, tokenizer)
-    except Exception as error:  # chat templates raise what they like
-        raise ValueError(f"{prompt.place}: cannot be tokenized: {error}") from None
-    if len(tokens) + max_tokens > max_model_len:
-        raise ValueError(
-            f"{prompt.place}: {len(tokens)} prompt tokens and --max-tokens {max_tokens} exceed the "
-            f"model's length of {max_model_len}; shorten the prompt or lower --max-tokens"
-        )
-    return tokens
-
-
-def _encode(prompt: Prompt, tokenizer: Any) -> list[int]:
-    if tokenizer is None:
-        raise ValueError("with skip_tokenizer_init, give prompt_token_ids")
-    if prompt.messages is None and not getattr(tokenizer, "chat_template", True):
-        return list(tokenizer.encode(prompt.prompt))  # a base model
-    chat = prompt.messages or [{"role": "user", "content": prompt.prompt}]
-    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+def _no_prompt(place: str) -> ValueError:
+    others = "or a batch request's body, or ShareGPT's conversations"
+    return ValueError(
+        f"{place}: expected an object with exactly one of {', '.join(KEYS)}, {others}"
+    )

@@ -1,33 +1,49 @@
 """What a run measured, as saved in `results.json`."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-VERSION = 1
+VERSION = 2
+READABLE = (1, 2)  # every version ever written: a new field needs a default that suits old files
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Cell(msgspec.Struct, frozen=True):
     """One load. Several client counts make a swing, which ends back at the first."""
 
     clients: tuple[int, ...]
-    temperature: float
-    top_p: float
+    temperature: float | None  # None: each request's own, or else the model's
+    top_p: float | None
+    traffic: str = ""  # a key of `Workload.traffic`
 
     @property
     def swings(self) -> bool:
         return len(self.clients) > 1
 
     @property
-    def sampling(self) -> str:
-        if self.temperature == 0:
-            return "greedy"
-        return f"temperature {self.temperature:g}" + f", top-p {self.top_p:g}" * (self.top_p < 1)
+    def kind(self) -> str:
+        """All that sets it apart but the clients."""
+        words = [self.traffic]
+        if self.temperature is not None:
+            words.append(f"temperature {self.temperature:g}" if self.temperature else "greedy")
+        if self.temperature != 0 and self.top_p is not None and self.top_p < 1:
+            words.append(f"top-p {self.top_p:g}")
+        return ", ".join(filter(None, words))
 
     def __str__(self) -> str:
         noun = "client" if self.clients == (1,) else "clients"
-        return f"{':'.join(map(str, self.clients))} {noun}, {self.sampling}"
+        return f"{':'.join(map(str, self.clients))} {noun}, {self.kind}".removesuffix(", ")
+
+
+class Traffic(msgspec.Struct, frozen=True):
+    fields: dict[str, Any] = {}  # of a request
+    every: Count = 1  # the fields and adapters go on one request in this many
+    adapters: list[str] = []  # taken in turn
+    clients: list[Count] | None = None  # the loads that it runs at; None: all
+    cores: Count | None = None
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -36,6 +52,15 @@ class Workload(msgspec.Struct, frozen=True):
     max_tokens: int
     min_requests: int
     requests_per_client: int
+    caps_tokens: bool = True  # whether `max_tokens` also binds a request that asks for more
+    fields: dict[str, Any] = {}  # laid over every request
+    traffic: dict[str, Traffic] = {}
+    adapters: dict[str, str] = {}  # each one's folder
+    tool_call_parser: str | None = None
+    prefix_caching: bool = False
+
+    def traffic_of(self, cell: Cell) -> Traffic:
+        return self.traffic.get(cell.traffic, Traffic())
 
 
 class Startup(msgspec.Struct):
@@ -59,12 +84,15 @@ class Contender(msgspec.Struct):
     group: str  # best stock is taken among contenders of one group and target
     arguments: dict[str, Any]  # of `LLM(...)`
     profile_context: int | None = None  # for stock's adaptive verification; None: its default
-    only: list[tuple[int, ...]] | None = None  # the loads that it runs; None: all
+    only: list[tuple[int, ...]] | None = None  # the loads that it runs; None: all cells
     startup: Startup | None = None
     failure: Failure | None = None
+    only_traffic: list[tuple[str, tuple[int, ...]]] = []  # beside `only`; no load means any
 
     def runs(self, cell: Cell) -> bool:
-        return self.only is None or cell.clients in self.only
+        if self.only is None or cell.clients in self.only:
+            return True
+        return any((cell.traffic, load) in self.only_traffic for load in (cell.clients, ()))
 
 
 class Timing(msgspec.Struct):
@@ -77,6 +105,7 @@ class Timing(msgspec.Struct):
     tokens_per_step: float | None
     peak_kv_tokens: int
     checksums: dict[int, int]  # of each finished request's tokens, by its number; greedy only
+    sent: str = ""  # the settings that the requests really carried, in words
 
     @property
     def tokens_per_s(self) -> float:
@@ -92,6 +121,13 @@ class Measurement(msgspec.Struct):
     gpu_busy_percent: float | None = None
     speculation: dict[str, Any] | None = None  # our worker's account of what it ran
 
+    @property
+    def captured_share(self) -> float | None:
+        account = self.speculation or {}
+        captured, steps = account.get("captured"), account.get("steps")
+        known = isinstance(captured, int) and isinstance(steps, int) and steps > 0
+        return account["captured"] / account["steps"] if known else None
+
 
 class Results(msgspec.Struct, kw_only=True):
     version: int = VERSION
@@ -104,6 +140,7 @@ class Results(msgspec.Struct, kw_only=True):
     contenders: list[Contender]
     measurements: list[Measurement] = []
     ended: str = "unfinished"  # or "complete", "time limit", "interrupted"
+    warnings: list[str] = []  # what was ignored in the prompts file
 
     def save(self, path: Path) -> None:
         """Replace the file in one step, so that a killed run leaves a whole one."""
@@ -115,8 +152,8 @@ class Results(msgspec.Struct, kw_only=True):
     def load(cls, path: Path) -> "Results":
         try:
             saved = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict)
-            if saved.get("version") != VERSION:
-                raise ValueError(f"its version is {saved.get('version')!r}, not {VERSION}")
+            if saved.get("version") not in READABLE:
+                raise ValueError(f"its version is {saved.get('version')!r}, not 1 to {VERSION}")
             return msgspec.convert(saved, cls, str_keys=True)
         except (ValueError, msgspec.DecodeError) as error:
             raise ValueError(f"{path} is not a results file that can be read: {error}") from None

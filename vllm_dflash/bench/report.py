@@ -23,17 +23,25 @@ ENDINGS = {
 
 def render(results: Results) -> str:
     targets = dict.fromkeys(c.arguments["model"] for c in results.contenders)
+    limit = "a request" if results.workload.caps_tokens else "a request that sets no limit"
     packages = ", ".join(f"{name} {version}" for name, version in results.packages.items())
     setting = f"{results.started}; {packages}. Prompts: {results.prompts}"
     parts = [
         f"## {_text(', '.join(targets))} on {_text(results.gpu or 'no known GPU')}",
-        f"{_text(setting)}; up to {results.workload.max_tokens} tokens a request.",
+        f"{_text(setting)}; up to {results.workload.max_tokens} tokens {limit}.",
         "" if results.gpu else "No GPU was found: emulated timings say nothing about speed.",
         ENDINGS.get(results.ended, ""),
+        *map(_text, results.warnings),
     ]
+    # Only our engines count captured steps, and files of version 1 have no such count.
+    captured = any(m.captured_share is not None for m in results.measurements)
+    columns = CELL_COLUMNS + "|Captured steps" * captured
     for cell in results.workload.cells:
         if rows := rows_of(results, cell):
-            parts += [f"### {cell}", _table(CELL_COLUMNS, [_cell_line(row, rows) for row in rows])]
+            parts.append(f"### {_text(str(cell))}")
+            sent = dict.fromkeys(row.passes[0].timing.sent for row in rows)
+            parts += [f"Requests: {_text(words)}." for words in sent if words]
+            parts.append(_table(columns, [_cell_line(row, rows, captured) for row in rows]))
             parts += filter(None, map(_kv_warning, rows))
     if started := [_start_line(c) for c in results.contenders if c.startup]:
         parts += ["### Start-up", _table(START_COLUMNS, started)]
@@ -44,7 +52,7 @@ def render(results: Results) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _cell_line(row: Row, rows: list[Row]) -> list[str]:
+def _cell_line(row: Row, rows: list[Row], captured: bool) -> list[str]:
     best, plain = best_stock_for(row, rows), plain_for(row, rows)
     return [
         _text(row.contender.name) + " (best stock)" * _is_best(row, rows),
@@ -59,6 +67,7 @@ def _cell_line(row: Row, rows: list[Row]) -> list[str]:
         _number(row.share_equal_to(plain) if plain else None, ".0%"),
         _number(row.median(lambda m: m.sm_mhz), ".0f"),
         _number(row.median(lambda m: m.gpu_busy_percent), ".0f", "%"),
+        *([_number(row.median(lambda m: m.captured_share), ".1%")] if captured else []),
     ]
 
 
@@ -100,4 +109,9 @@ def _number(value: float | None, style: str, unit: str = "") -> str:
 
 def _text(text: str) -> str:
     """Names and messages stay text, on one line."""
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", one_line(text))
+
+
+def one_line(text: str) -> str:
+    """Without control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", " ".join(text.split()))

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_dflash.bench.card import Card, how_many_fit
+from vllm_dflash.bench.paths import without_local_paths
 from vllm_dflash.bench.process import EngineFailure, EngineProcess
 from vllm_dflash.bench.prompts import Prompt
 from vllm_dflash.bench.records import Cell, Contender, Failure, Measurement, Results
+from vllm_dflash.bench.report import one_line
 from vllm_dflash.bench.summary import outpaced
 
 POLL_SECONDS = 0.1
@@ -69,6 +71,16 @@ class Tournament:
             self._stop_all()
             self._save()
 
+    def warn(self, warnings: list[str]) -> None:
+        """Say each once, and keep it for the report."""
+        for warning in (self._shareable(one_line(text)) for text in warnings):
+            if warning not in self.results.warnings:
+                self.results.warnings.append(warning)
+                self._say(f"warning: {warning}")
+
+    def _shareable(self, text: str) -> str:
+        return without_local_paths(text, typed=self.results.command)
+
     def _start(self, group: list[Contender]) -> None:
         self._say(f"starting {', '.join(c.name for c in group)}")
         for contender in group:
@@ -86,7 +98,7 @@ class Tournament:
                     if not engine.answered(POLL_SECONDS / len(pending)):
                         continue
                     if stage == "prepare":
-                        self._check_prompts(engine.reply)
+                        self._check_prompts(*engine.reply)
                         engine.ask("start", patience=round(deadline - time.monotonic()))
                         pending[engine] = "start"
                         continue
@@ -95,11 +107,12 @@ class Tournament:
                     self._fail(engine, f"start-up: {error}", crowded=len(group) > 1)
                 del pending[engine]
 
-    def _check_prompts(self, problem: str) -> None:
+    def _check_prompts(self, problem: str, warnings: list[str]) -> None:
+        self.warn(warnings)
         contenders = self.results.contenders
         models = len({(c.arguments["model"], c.arguments.get("max_model_len")) for c in contenders})
         if problem and models == 1 and not self.results.measurements:
-            raise BadPrompt(problem)  # every contender would say the same
+            raise BadPrompt(one_line(problem))  # every contender would say the same
         if problem:
             raise EngineFailure(problem)
 
@@ -138,6 +151,8 @@ class Tournament:
     def _measure(self, engine: EngineProcess, cell: Cell, repeat: int) -> None:
         name, patience = engine.contender.name, self.limits.stall_seconds
         (timing, speculation), readings = self._call(engine, "measure", cell, patience=patience)
+        if speculation and "error" in speculation:
+            speculation["error"] = self._shareable(speculation["error"])
         # NVML's readings lag, so the first ones belong to the previous turn.
         late = readings[len(readings) // 3 :]
         mhz, busy = (_median([reading[i] for reading in late]) for i in range(2))
@@ -171,7 +186,7 @@ class Tournament:
             self.waiting.append(contender)
             contender.startup = None
             return
-        contender.failure = Failure(reason, tail)
+        contender.failure = Failure(self._shareable(reason), self._shareable(tail))
         self._say(f"{contender.name} FAILED in {reason} (see {engine.log})")
         self._save()
 

@@ -1,0 +1,192 @@
+"""Turn prompts into engine requests with the code that vLLM's server uses. Needs no weights."""
+
+import asyncio
+import copy
+import inspect
+import json
+from typing import Any
+
+from vllm import EngineArgs
+from vllm.config import StructuredOutputsConfig, VllmConfig
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.lora.request import LoRARequest
+from vllm.renderers import renderer_from_config
+from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.sampling_params import RequestOutputKind
+
+from vllm_dflash.bench.load import Request, Schedule
+from vllm_dflash.bench.prompts import Prompt
+from vllm_dflash.bench.records import Cell, Workload
+from vllm_dflash.bench.traffic import imposed_fields, overlay
+
+# The `LLM(...)` arguments that decide the tokenizer, the model's length and its default sampling.
+MODEL_KEYS = {"model", "revision", "code_revision", "trust_remote_code", "hf_overrides", "hf_token"}
+MODEL_KEYS |= {"tokenizer", "tokenizer_mode", "tokenizer_revision", "skip_tokenizer_init"}
+MODEL_KEYS |= {"config_format", "max_model_len", "dtype", "max_logprobs", "served_model_name"}
+MODEL_KEYS |= {"generation_config", "override_generation_config", "allowed_local_media_path"}
+# A client here waits for one answer, token by token. These fields are ignored unless neutral.
+NEUTRAL: dict[str, Any] = {"n": 1, "use_beam_search": False, "priority": 0, "stream_interval": 1}
+NEUTRAL |= {"kv_transfer_params": {}, "ec_transfer_params": {}}
+DELIVERY = ("stream", "stream_options")  # change no token, and every request is streamed
+CAUSE_LENGTH, NAMES_SHOWN = 300, 12
+
+
+class Renderer:
+    def __init__(self, arguments: dict[str, Any], tool_call_parser: str | None = None) -> None:
+        given = {key: value for key, value in arguments.items() if key in MODEL_KEYS}
+        self.model = model = EngineArgs(**given).create_model_config()
+        model.quantization = None  # its checks are the engine's business
+        grammars = StructuredOutputsConfig(**arguments.get("structured_outputs_config") or {})
+        config = VllmConfig(model_config=model, structured_outputs_config=grammars)
+        self.grammars, self.renderer = (
+            config.structured_outputs_config,
+            renderer_from_config(config),
+        )
+        template = {"chat_template": None, "chat_template_content_format": "auto"}  # vLLM 0.35 only
+        self.online = OnlineRenderer(
+            model,
+            self.renderer,
+            request_logger=None,
+            enable_auto_tools=bool(tool_call_parser),
+            tool_parser=tool_call_parser,
+            reasoning_parser=arguments.get("reasoning_parser") or self.grammars.reasoning_parser,
+            **template if "chat_template" in inspect.signature(OnlineRenderer).parameters else {},
+        )
+        self.parses_tools = bool(tool_call_parser)
+        self.defaults = {"temperature": 0.0} | model.get_diff_sampling_param()
+        self.loop = asyncio.new_event_loop()
+        self.ignored: dict[str, dict[str, None]] = {}  # for each reason, the fields in order
+        self.refusals: dict[str, str] = {}  # the first of each field, so that it is told once
+
+    def close(self) -> None:
+        self.loop.close()
+        self.renderer.shutdown()
+
+    def render(self, prompts: list[Prompt], workload: Workload) -> dict[Cell, list[Request]]:
+        """Each cell's requests, in the order sent. Raises ValueError for one that cannot run."""
+        self.workload, self.ignored, self.refusals = workload, {}, {}
+        made: dict[tuple[int, str], Request] = {}  # cells share most of their requests
+        cells: dict[Cell, list[Request]] = {cell: [] for cell in workload.cells}
+        for cell, requests in cells.items():
+            fields = workload.traffic_of(cell).fields
+            if unknown := sorted(fields.keys() - ChatCompletionRequest.model_fields.keys()):
+                raise ValueError(f"--traffic {cell.traffic}: {unknown[0]!r} is no request field")
+            for number in range(len(Schedule.of(cell, workload).limits)):
+                index, imposed = number % len(prompts), imposed_fields(workload, cell, number)
+                try:
+                    if (key := (index, json.dumps(imposed))) not in made:
+                        made[key] = self._salvage(prompts[index], imposed)
+                except Exception as error:  # chat templates and parsers raise what they like
+                    under = f" under --traffic {cell.traffic}" * bool(cell.traffic)
+                    raise ValueError(f"{prompts[index].place}{under}: {_cause(error)}") from None
+                requests.append(made[key])
+        return cells
+
+    def warnings(self) -> list[str]:
+        return [
+            f"Ignored {', '.join(list(names)[:NAMES_SHOWN])}"
+            f"{' and more' * (len(names) > NAMES_SHOWN)}: {reason}."
+            for reason, names in self.ignored.items()
+        ]
+
+    def _ignore(self, name: str, reason: str) -> None:
+        self.ignored.setdefault(reason, {})[name[:CAUSE_LENGTH]] = None
+
+    def _salvage(self, prompt: Prompt, imposed: dict[str, Any]) -> Request:
+        """The request whole or, for a data set's line, without the keys that vLLM refuses."""
+        try:
+            return self._request(prompt, overlay(prompt.fields, imposed))
+        except Exception:
+            if not (prompt.loose and prompt.fields):
+                raise
+        request, refused = self._request(prompt, imposed), {}
+        kept: dict[str, Any] = {}
+        for name in 2 * list(prompt.fields):  # twice, as a field may need a later one
+            trial = kept | {name: prompt.fields[name]}
+            try:
+                request, kept = self._request(prompt, overlay(trial, imposed)), trial
+            except Exception as error:
+                refused[name] = _cause(error)
+        for name in (name for name in refused if name not in kept):
+            reason = f"where vLLM refuses it, first at {prompt.place} ({refused[name]})"
+            self._ignore(name, self.refusals.setdefault(name, reason))
+        return request
+
+    def _request(self, prompt: Prompt, fields: dict[str, Any]) -> Request:
+        body = self._usable(copy.deepcopy(fields))  # vLLM's validators edit what they are given
+        adapter = self._adapter(body.pop("model", None))
+        max_tokens, limited_by = self._max_tokens(body)
+        request, engine_input = self._render(prompt, body | {"max_tokens": 1})
+        length, limit = len(engine_input["prompt_token_ids"]), self.model.max_model_len
+        if length + max_tokens > limit:
+            raise ValueError(
+                f"{length} prompt tokens and {limited_by} {max_tokens} exceed the model's length "
+                f"of {limit}; shorten the prompt or lower {limited_by}"
+            )
+        request.min_tokens = min(request.min_tokens, max_tokens)
+        params = request.to_sampling_params(max_tokens, self.defaults)
+        params.output_kind, params.skip_clone = RequestOutputKind.DELTA, False  # it is sent again
+        params.detokenize = bool(params.stop)  # only stop strings need the text
+        params.clone().verify(self.model, None, self.grammars, self.renderer.tokenizer)
+        for name in request.model_extra or ():
+            self._ignore(name, "no such request field")
+        engine_input.pop("arrival_time", None)
+        return Request(engine_input, params, adapter)
+
+    def _usable(self, body: dict[str, Any]) -> dict[str, Any]:
+        for name, neutral in NEUTRAL.items():
+            if body.pop(name, neutral) not in (neutral, str(neutral)):
+                self._ignore(name, "each client streams one answer at a time from one engine")
+        if body.get("tools") and body.get("tool_choice") != "none" and not self.parses_tools:
+            reason = "without --tool-call-parser, tools are in the prompt but bind no call"
+            self._ignore("tool_choice", reason)
+            body["tool_choice"] = "none"
+        return {name: value for name, value in body.items() if name not in DELIVERY}
+
+    def _adapter(self, name: Any) -> Any:
+        adapters = self.workload.adapters
+        if name in adapters:
+            return LoRARequest(name, list(adapters).index(name) + 1, adapters[name])
+        if name not in (None, self.model.model, self.model.served_model_name):
+            self._ignore(f"model {name!r}", "no --lora has that name, so the target answers")
+        return None
+
+    def _max_tokens(self, body: dict[str, Any]) -> tuple[int, str]:
+        """Takes the request's own limit out of `body`. Returns the limit, and what set it."""
+        names = ("max_completion_tokens", "max_tokens")
+        own = [int(value) for name in names if (value := body.pop(name, None)) is not None]
+        flag = self.workload.max_tokens
+        if own and (own[0] < flag or not self.workload.caps_tokens):
+            return own[0], "max_tokens"
+        return flag, "--max-tokens"
+
+    def _render(self, prompt: Prompt, body: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        tokenizer = self.renderer.tokenizer
+        if tokenizer is None and not prompt.prompt_token_ids:
+            raise ValueError("with skip_tokenizer_init, give prompt_token_ids")
+        templated = not prompt.raw and getattr(tokenizer, "chat_template", True)
+        if prompt.messages or (prompt.prompt and templated):
+            messages = copy.deepcopy(prompt.messages) or [
+                {"role": "user", "content": prompt.prompt}
+            ]
+            request = ChatCompletionRequest.model_validate(body | {"messages": messages})
+            rendering = self.online.render_chat(request, skip_mm_cache=True)
+        else:
+            text = prompt.prompt_token_ids or prompt.prompt
+            request = CompletionRequest.model_validate(body | {"prompt": text})
+            rendering = self.online.render_completion(request, skip_mm_cache=True)
+        result = self.loop.run_until_complete(rendering)
+        if hasattr(result, "error"):
+            raise ValueError(result.error.message)
+        inputs = result[1] if isinstance(result, tuple) else result  # a chat comes with its turns
+        return request, inputs[0]
+
+
+def _cause(error: Exception) -> str:
+    """One short line. Pydantic lists a complaint for each type that a field could have had."""
+    text = str(error)
+    if hasattr(error, "errors"):
+        first = error.errors()[0]
+        text = f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}".removeprefix(": ")
+    return " ".join(text.split())[:CAUSE_LENGTH].rstrip(".")
