@@ -141,7 +141,7 @@ def test_a_contender_can_be_kept_to_some_loads(fake, tmp_path, capsys):
     arguments = [*lineup(tmp_path, other={}), "--clients", 1, 2, "--passes=1"]
     assert bench(*arguments, "--only=typo=1") == 2
     assert "'typo' is not one of plain, other" in capsys.readouterr().err
-    assert bench(*arguments, "--only=other=2") == 0
+    assert bench(*arguments, "--only=other=2", "--only=ngram=1") == 0
     measured = Results.load(tmp_path / "out/results.json").measurements
     assert [(m.contender, *m.cell.clients) for m in measured] == [
         ("plain", 1),

@@ -116,8 +116,12 @@ def _contenders(args: argparse.Namespace, workload: Workload) -> list[Contender]
     shared = lora_arguments(workload.adapters) | args.engine_args
     if workload.prefix_caching:
         shared["enable_prefix_caching"] = True
-    contenders = Lineup(args.target, drafters, most, shared).choose(args.contenders, args.add)
-    _restrict(contenders, dict(args.only), list(workload.traffic))
+    lineup = Lineup(args.target, drafters, most, shared)
+    contenders = lineup.choose(args.contenders, args.add)
+    # A later --contenders may have left out one that an earlier --only names.
+    chosen = {contender.name for contender in contenders}
+    only = {name: cells for name, cells in args.only if name in chosen or not lineup.knows(name)}
+    _restrict(contenders, only, list(workload.traffic))
     return contenders
 
 

@@ -70,6 +70,13 @@ class Lineup:
             raise ValueError("no contenders: name some with --contenders or --add")
         return list(chosen.values())
 
+    def knows(self, name: str) -> bool:
+        """Whether `--contenders` could give a contender of exactly this name."""
+        try:
+            return [contender.name for contender in self._expand(name)] == [name]
+        except ValueError:
+            return False
+
     def _expand(self, asked: str) -> list[Contender]:
         name, _, only = asked.partition("@")
         base, *modifiers = name.split("-")
