@@ -7,7 +7,8 @@ usage() {
     cat >&2 <<END
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
-suites: dspark dflash eagle3 acceptance parts random swing long experts edit general lfm2 invariance
+suites: dspark dflash eagle3 acceptance parts random swing long experts edit requests lora
+        lfm2 invariance. requests also needs schema.json
 END
     exit 2
 }
@@ -27,9 +28,16 @@ rig() {
         --kv-cache-gb 10.5 --drop-slower 10 "${@:3}"
 }
 
+# The sampling that Qwen's model cards advise.
+sampled() {
+    rig wide/target wide/dspark --temperature 0.7 --top-p 0.8 --top-k 20 "$@" \
+        --contenders plain stock-3-fullgraph-topk ours stock-adaptive-topk stock-7-fullgraph-topk
+}
+
 case $suite in
 build)
     python3 "$here/widen.py" smol drafters wide --random dspark
+    python3 "$here/adapters.py" smol wide/target wide/adapters
     python3 "$here/widen.py" smol drafters experts --experts 64
     python3 "$here/lfm2_shape.py" lfm --tokenizer smol
     python3 "$here/long_prompts.py" smol prompts.jsonl > long.jsonl
@@ -87,9 +95,24 @@ edit)
     bench wide/target --prompts edit.jsonl --clients 1 8 --max-tokens 384 --min-requests 6 \
         --requests-per-client 2 --kv-cache-gb 2 --contenders {ngram,suffix}-fullgraph ours
     ;;
-general) # enabling LoRA puts every step on the general step, even with no adapter
-    rig wide/target wide/dspark --clients 1 32 --kv-cache-gb 2 --engine-args '{"enable_lora": true}' \
-        --contenders plain stock-{3,7}-fullgraph-topk ours
+requests) # without disable_any_whitespace, this target can pad its JSON for ever
+    grammars='{"backend": "xgrammar", "disable_any_whitespace": true}'
+    sampled --clients 1 32 128 --kv-cache-gb 5.25 \
+        --engine-args "{\"structured_outputs_config\": $grammars}" \
+        --traffic 'sampled={}' \
+        --traffic 'penalty={"presence_penalty": 1.5}' \
+        --traffic 'schema={"schema": "schema.json"}' \
+        --traffic 'schema-1-in-16={"schema": "schema.json", "every": 16, "clients": [32]}' \
+        --traffic 'schema-2-cores={"schema": "schema.json", "cores": 2, "clients": [32]}' \
+        --only stock-3-fullgraph-topk=sampled,penalty,schema@1,schema@32,schema-1-in-16 \
+        --only stock-adaptive-topk=1,sampled,penalty,schema@32,schema-1-in-16 \
+        --only stock-7-fullgraph-topk=1,sampled@32,penalty@32
+    ;;
+lora)
+    sampled --clients 1 32 --kv-cache-gb 2 \
+        --lora a=wide/adapters/a --lora b=wide/adapters/b \
+        --lora c=wide/adapters/c --lora d=wide/adapters/d \
+        --traffic 'lora={"adapters": ["a", "b", "c", "d"]}'
     ;;
 lfm2)
     bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
