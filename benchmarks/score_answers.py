@@ -8,13 +8,16 @@ engine's own tokens, so one near-tie does not spoil what follows.
 
 import argparse
 import json
+from contextlib import closing
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import LLM, RequestOutput, SamplingParams
 
-from vllm_dflash.bench.prompts import read_prompts, tokenize
+from vllm_dflash.bench.prompts import read_prompts
+from vllm_dflash.bench.records import Cell, Workload
+from vllm_dflash.bench.rendering import Renderer
 
 MAX_TOKENS = 192
 
@@ -44,12 +47,17 @@ def main() -> None:
         parser.error("--count and --clients must be above 0")
     try:
         prompts = read_prompts(args.prompts)[: args.count]
+        cell = Cell((1,), temperature=0, top_p=1)
+        once = Workload([cell], 1, MAX_TOKENS, min_requests=len(prompts), requests_per_client=1)
+        with closing(Renderer({"model": args.target} | args.arguments)) as renderer:
+            inputs = [
+                {"prompt_token_ids": request.prompt["prompt_token_ids"]}
+                for request in renderer.render(prompts, once)[cell]
+            ]
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
     llm = LLM(args.target, **args.arguments)
-    tokenizer, length = llm.get_tokenizer(), llm.model_config.max_model_len
-    inputs = [{"prompt_token_ids": tokenize(p, tokenizer, MAX_TOKENS, length)} for p in prompts]
     greedy, outputs = SamplingParams(temperature=0, max_tokens=MAX_TOKENS), []
     for first in range(0, len(inputs), args.clients):
         outputs += llm.generate(inputs[first : first + args.clients], greedy, use_tqdm=False)
