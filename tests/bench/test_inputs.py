@@ -42,6 +42,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("p.jsonl", b'{"url": "/v1/embeddings", "body": {}}', "'/v1/embeddings' is neither"),
         ("p.jsonl", b'{"prompt": ["a", "b"]}', "holds several prompts"),
         ("p.json", b'[{"conversations": [{"value": "a"}]}]', "item 1: each turn needs a `from`"),
+        ("p.json", b'[{"conversations": [{"from": "Q", "value": "a"}]}]', "no conversation has"),
         pytest.param("p.json", b"[" * 100_000, "line 1: expected one JSON object", id="deep"),
         ("p.csv", b"a,b\n1,2\n", "name one with --prompt-column"),
         ("p.csv", b"id,prompt\n1,a, b\n", "line 2: 3 cells under 2 columns"),
@@ -60,7 +61,7 @@ def test_bad_prompts_name_their_cause(tmp_path, name, content, message):
 
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Say "a, b"\n;'}]
-TURNS = [{"from": "human", "value": ASKED[1]["content"]}, {"from": "gpt", "value": "a, b"}]
+TURNS = [{"from": "Human ", "value": ASKED[1]["content"]}, {"from": "gpt", "value": "a, b"}]
 SHAREGPT = {"id": "x", "system": "Be brief.", "conversations": TURNS, "temperature": 0.5}
 BODY = {"messages": [*ASKED, {"role": "assistant", "content": None}], "temperature": 0.5}
 BATCH = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": BODY}

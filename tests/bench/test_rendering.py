@@ -138,6 +138,7 @@ def test_requests_that_cannot_run_name_their_cause(renderer, tmp_path):
         ({"prompt": "a" * 10**6}, "--passes=1", "maximum context length is 256"),
         (batch(messages=HELLO, top_p=7), "--passes=1", "line 1: top_p must be in"),
         (batch(messages=HELLO, seed="abc"), "--passes=1", "line 1: seed: Input should be"),
+        (batch(messages=HELLO, max_tokens="1.000"), "--passes=1", "must be a whole number"),
         (fits, '--traffic=t={"presence": 1}', "--traffic t: 'presence' is no request field"),
         (fits, '--traffic=t={"logit_bias": {"999": 1}}', "line 1 under --traffic t: "),
     ]:

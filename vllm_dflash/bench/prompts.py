@@ -88,6 +88,8 @@ def _json_prompts(text: str, path: Path, warnings: list[str]) -> list[Prompt]:
             prompts.append(conversation)
         else:
             skipped.append(place)
+    if skipped and not prompts:
+        raise ValueError(f"{path}: no conversation has a turn from `human` or `user`")
     if skipped:
         warnings.append(f"Skipped {len(skipped)} with no user's turn, first at {skipped[0]}.")
     return prompts
@@ -139,7 +141,7 @@ def _conversation(row: dict[str, Any], place: str) -> Prompt | None:
 def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
     if not isinstance(turn.get("from"), str) or "value" not in turn:
         raise ValueError(f"{place}: each turn needs a `from` and a `value`")
-    speaker = turn["from"].lower()
+    speaker = turn["from"].strip().lower()
     return {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": turn["value"]}
 
 

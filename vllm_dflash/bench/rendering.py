@@ -155,7 +155,11 @@ class Renderer:
     def _max_tokens(self, body: dict[str, Any]) -> tuple[int, str]:
         """Takes the request's own limit out of `body`. Returns the limit, and what set it."""
         names = ("max_completion_tokens", "max_tokens")
-        own = [int(value) for name in names if (value := body.pop(name, None)) is not None]
+        given = [str(value) for name in names if (value := body.pop(name, None)) is not None]
+        try:
+            own = [int(text.removesuffix(".0")) for text in given]
+        except ValueError:
+            raise ValueError(f"max_tokens must be a whole number, got {given[0]!r}") from None
         flag = self.workload.max_tokens
         if own and (own[0] < flag or not self.workload.caps_tokens):
             return own[0], "max_tokens"
