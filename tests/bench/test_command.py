@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from vllm_dflash.bench import command, process
-from vllm_dflash.bench.records import Results
+from vllm_dflash.bench.records import Contender, Results, Workload
 
 FAKE = [sys.executable, str(Path(__file__).with_name("fake_engine.py"))]
 
@@ -120,6 +120,18 @@ def test_a_killed_run_keeps_its_results_and_leaves_no_process(tmp_path):
     results = Results.load(tmp_path / "out" / "results.json")
     assert (results.ended, len(results.measurements)) == ("unfinished", 2)
     assert_no_process_is_left(tmp_path / "out")
+
+
+def test_an_engine_that_loses_its_connection_ends_its_children(fake, tmp_path):
+    """A dying parent closes this and the watched pipe, and either may be noticed first."""
+    (tmp_path / "logs").mkdir()
+    contender = Contender("plain", "plain", "", {})
+    engine = process.EngineProcess(contender, tmp_path / "logs" / "plain.log")
+    engine.ask("prepare", contender, Workload([], 1, 1, 1, 1), [], patience=30)
+    wait_until(lambda: engine.answered(0))
+    with engine._process:
+        engine._connection.close()
+        assert_no_process_is_left(tmp_path)
 
 
 def test_a_bad_prompt_ends_the_run(fake, tmp_path, capsys):

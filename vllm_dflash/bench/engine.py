@@ -163,7 +163,11 @@ def _finish_queued_work(worker: Any) -> None:
 
 def _die_with_parent() -> None:
     os.read(0, 1)  # the parent never writes: this returns when it is gone, however it went
-    os.killpg(os.getpid(), signal.SIGKILL)
+    _die()
+
+
+def _die() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)  # with vLLM's children, which hold the card's memory
 
 
 def serve(descriptor: int, engine_class: type[Engine] = Engine) -> None:
@@ -171,13 +175,16 @@ def serve(descriptor: int, engine_class: type[Engine] = Engine) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a hang is aborted, to log its stacks
     connection = Connection(descriptor)
     engine = engine_class(connection)
-    while True:
-        method, arguments = connection.recv()
-        try:
-            connection.send(("done", getattr(engine, method)(*arguments)))
-        except Exception as error:
-            traceback.print_exc()
-            connection.send(("error", f"{type(error).__name__}: {error}"))
+    try:
+        while True:
+            method, arguments = connection.recv()
+            try:
+                connection.send(("done", getattr(engine, method)(*arguments)))
+            except Exception as error:
+                traceback.print_exc()
+                connection.send(("error", f"{type(error).__name__}: {error}"))
+    except (EOFError, OSError):  # the parent is gone, and a plain exit could outrun the thread
+        _die()
 
 
 if __name__ == "__main__":
