@@ -20,6 +20,7 @@ from vllm_dflash.bench.prompts import read_prompts
 from vllm_dflash.bench.records import Contender, Results
 
 
+@pytest.mark.slow
 @forked
 def test_real_engines(tmp_path):
     prompts = tmp_path / "prompts.jsonl"
