@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.engine import cases, models
-from tests.engine.cases import PATTERN, SCHEMA, B, assert_same, elsewhere, params
+from tests.engine.cases import PATTERN, SCHEMA, A, B, assert_same, elsewhere, params
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import accepted, following, random_plans, richest
 from tests.support import (
@@ -18,17 +18,25 @@ from tests.support import (
     forked,
     prompts,
 )
+from tests.support.tiny import EOS
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 pytestmark = pytest.mark.gpu
 THINK, ANSWER = "xy<", "xy<zb"  # prompts inside the reasoning, which "b" ends, and after it
+ABC = [A, B, B + 1, EOS]
 RELUCTANT = dict(logit_bias={B: -100.0}, thinking_token_budget=5)
 # Each request's prompt, adapter and fields.
 REQUESTS = {
     "schema": (ANSWER, 0, dict(grammar=dict(json=SCHEMA), max_tokens=40)),
     "adapted regex": (ANSWER, 1, cases.STEERED["regex"]),
     "choice": (ANSWER, 2, cases.STEERED["choice"] | dict(presence_penalty=1.5)),
-    "thinks, then a regex": (THINK, 0, dict(grammar=dict(regex=PATTERN), max_tokens=60)),
+    "thinks, then a regex": (
+        THINK,
+        0,
+        dict(
+            grammar=dict(regex=PATTERN), max_tokens=60, frequency_penalty=1.0, allowed_token_ids=ABC
+        ),
+    ),
     "thinks long": (THINK, 2, dict(grammar=dict(regex="ca{4}"), max_tokens=20) | RELUCTANT),
     "budget": (THINK, 1, RELUCTANT | dict(max_tokens=10, temperature=0.5, seed=1)),
     "no budget at all": (THINK, 0, RELUCTANT | dict(thinking_token_budget=0, max_tokens=4)),
@@ -51,6 +59,7 @@ def start_agent(backend, **arguments):
         reasoning_config=ReasoningConfig(reasoning_start_str="<", reasoning_end_str=".b"),
         structured_outputs_config=grammars,
         enable_lora=True,
+        enable_lora_embedding_modules=True,
         max_loras=2,
         max_lora_rank=8,
         **arguments,

@@ -67,3 +67,10 @@ def test_an_fp8_target_with_an_unquantised_drafter():
         for model in (runner.model, runner.speculator.model)
     ]
     assert sizes == [1, 2]
+
+
+@gpu_only
+@forked
+def test_a_bfloat16_drafter_beside_a_float16_target():
+    runner = check_trees("qwen3", drafter("dspark", dtype="bfloat16"), "qwen3", dtype="float16")
+    assert str(runner.speculator.model.model.fc.weight.dtype) == "torch.bfloat16"

@@ -18,10 +18,15 @@ def load_drafter(target: nn.Module, vllm_config: VllmConfig) -> nn.Module:
     """The drafter takes hidden states in `draft_model_config.dtype`, whatever it borrows."""
     spec: Any = vllm_config.speculative_config
     load, dtype = _LOADERS.get(spec.method, load_eagle_model), spec.draft_model_config.dtype
-    if dtype == vllm_config.model_config.dtype:
-        return load(target, vllm_config)
+    same_dtype = dtype == vllm_config.model_config.dtype
+    drafter = load(target, vllm_config if same_dtype else _in_drafters_dtype(vllm_config))
+    # A LoRA wrapper would apply the adapters of the target's rows to the drafter's.
+    for owner, name in ((drafter.model, "embed_tokens"), (drafter, "lm_head")):
+        if bare := getattr(getattr(owner, name, None), "base_layer", None):
+            setattr(owner, name, bare)
+    if same_dtype:
+        return drafter
 
-    drafter = load(target, _in_drafters_dtype(vllm_config))
     borrowed = set(target.modules())
     if drafter.model.embed_tokens in borrowed:
         drafter.model.embed_tokens = CastEmbedding(drafter.model.embed_tokens, dtype)
