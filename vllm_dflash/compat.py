@@ -82,6 +82,11 @@ def reserve_top_k_workspace(rows: int, vocab_size: int, device: torch.device) ->
     return None
 
 
+def lora_embedding_indices(slots: Tensor, vocab_size: int) -> Tensor:
+    """What vLLM's LoRA embedding reads to find each row's adapter."""
+    return slots * vocab_size if IS_0_35 else slots
+
+
 def prefill_checkpoints(
     scheduled: Any,
     req_ids: Sequence[str],

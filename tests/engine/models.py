@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import drafter, scheduler, tiny, worker
 
 WINDOW, HEAD_SCALES = 20, [0.05, 0.1]
+EMBEDDING = "base_model.model.model.embed_tokens.lora_embedding"
 ADAPTED = {"self_attn.q_proj": (tiny.WIDTH, tiny.WIDTH), "mlp.down_proj": (tiny.WIDTH, tiny.MLP)}
 
 
@@ -122,7 +123,7 @@ def scaled_by_head():
 
 
 def adapter_weights(number):
-    """Adapter 2 changes the output head too."""
+    """Adapter 2 changes the embedding and the output head too."""
     modules = {
         f"model.layers.{i}.{module}": shape
         for i in range(tiny.LAYERS)
@@ -134,12 +135,18 @@ def adapter_weights(number):
         name = f"base_model.model.{module}"
         shapes |= {f"{name}.lora_A": (rank, inputs), f"{name}.lora_B": (outputs, rank)}
     weights = tiny.drawn(f"adapter {number}", shapes)
-    return {name: weight / (4 if "head" in name else 2) for name, weight in weights.items()}
+    weights = {name: weight / (4 if "head" in name else 2) for name, weight in weights.items()}
+    if number == 2:
+        down, up = tiny.drawn(
+            EMBEDDING, {"A": (rank, tiny.VOCAB), "B": (tiny.WIDTH, rank)}
+        ).values()
+        weights |= {f"{EMBEDDING}_A": down, f"{EMBEDDING}_B": up}
+    return weights
 
 
 def write_adapter(path, kind, number):
     weights = adapter_weights(number)
-    modules = sorted({name.split(".")[-3] for name in weights})
+    modules = sorted({name.split(".lora_")[0].rpartition(".")[2] for name in weights})
     config = dict(peft_type="LORA", r=8, lora_alpha=8, target_modules=modules)
     (path / "adapter_config.json").write_text(json.dumps(config))
     save(path, "adapter_model.safetensors", weights)
@@ -156,6 +163,9 @@ def write_merged(path, kind, number):
         if "lora_A" in name:
             module = name.removeprefix("base_model.model.").replace(".lora_A", "")
             weights[module] = weights[module] + low_rank[name.replace("lora_A", "lora_B")] @ down
+    if number == 2:
+        change = low_rank[f"{EMBEDDING}_B"] @ low_rank[f"{EMBEDDING}_A"]
+        weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"] + change.T
     save(path, "model.safetensors", weights)
 
 

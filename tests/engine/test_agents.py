@@ -18,12 +18,11 @@ from tests.support import (
     forked,
     prompts,
 )
-from tests.support.tiny import EOS
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 pytestmark = pytest.mark.gpu
 THINK, ANSWER = "xy<", "xy<zb"  # prompts inside the reasoning, which "b" ends, and after it
-ABC = [A, B, B + 1, EOS]
+NO_OTHERS = {A: 20.0, B: 20.0}
 RELUCTANT = dict(logit_bias={B: -100.0}, thinking_token_budget=5)
 # Each request's prompt, adapter and fields.
 REQUESTS = {
@@ -34,7 +33,7 @@ REQUESTS = {
         THINK,
         0,
         dict(
-            grammar=dict(regex=PATTERN), max_tokens=60, frequency_penalty=1.0, allowed_token_ids=ABC
+            grammar=dict(regex=PATTERN), max_tokens=60, frequency_penalty=1.0, logit_bias=NO_OTHERS
         ),
     ),
     "thinks long": (THINK, 2, dict(grammar=dict(regex="ca{4}"), max_tokens=20) | RELUCTANT),

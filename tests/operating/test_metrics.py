@@ -10,6 +10,7 @@ import pytest
 from tests.support import ON_FALLBACK, forked, generate, prompts, scheduler, shared_engine, start
 from tests.support.logs import logged
 from tests.support.plans import randomize
+from tests.support.tiny import LIVE
 
 ROOT = Path(__file__).parents[2]
 SMALL = dict(max_num_seqs=2, max_num_batched_tokens=32)
@@ -138,8 +139,9 @@ def test_useless_drafter_is_warned_of_once_even_with_statistics_off():
     with logged("vllm-dflash check") as warnings:
         generate(llm, prompts(3, 4), max_tokens=12)
     assert not warnings
+    unfavoured = dict.fromkeys(LIVE, -100.0)
     with logged("vllm-dflash check") as warnings:  # the drafter knows nothing of this noise
-        generate(llm, prompts(3, 4), max_tokens=14, temperature=50, seed=0)
+        generate(llm, prompts(3, 4), max_tokens=14, temperature=2, seed=0, logit_bias=unfavoured)
     (warning,) = warnings
     config = llm.llm_engine.vllm_config
     assert warning.endswith(f"check {config.model_config.model} {config.speculative_config.model}")

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from vllm.lora.layers import VocabParallelEmbeddingWithLoRA
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_dflash.compat import lora_embedding_indices
 from vllm_dflash.model_executor import patches
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.kernels.adapters import AdapterGroups, group_by_adapter
@@ -19,6 +21,8 @@ class Adapters:
         self.manager = self.loader._adapter_manager
         # The language model's comes first, before any of an image encoder.
         self.punica = next(iter(self.manager.punica_wrapper_mapping.values()))
+        layers = self.manager.modules.values()
+        self.embeds = any(isinstance(layer, VocabParallelEmbeddingWithLoRA) for layer in layers)
 
     def activate(self, req_ids: Sequence[str], idx_mapping: np.ndarray) -> np.ndarray | None:
         """Load the batch's adapters. Returns each request's slot, or None if none has one."""
@@ -40,11 +44,11 @@ class Adapters:
 
     def select_for_tokens(self, request: Tensor, on: bool) -> None:
         """`request` has each row's position in the batch."""
-        meta = self.punica.token_mapping_meta
-        self._select(meta, request, on)
-        if on:  # an embedding's adapter looks up every row, and keeps only its own
-            slots = meta.token_lora_mapping[: len(request)]
-            self.punica._embeddings_indices[: len(request)] = slots.clamp_min(0)
+        self._select(self.punica.token_mapping_meta, request, on)
+        if on and self.embeds:  # such an adapter looks up every row, and keeps only its own
+            slots = self.batch.lora_slot.index_select(0, request).clamp_min(0)
+            indices = lora_embedding_indices(slots, self.batch.vocab_size)
+            self.punica._embeddings_indices[: len(request)] = indices
 
     def select_for_logits(self, request: Tensor, on: bool) -> None:
         self._select(self.punica.prompt_mapping_meta, request, on)
