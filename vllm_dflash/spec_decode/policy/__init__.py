@@ -1,7 +1,6 @@
 """Policies decide what each step drafts and verifies. They use neither torch nor vLLM."""
 
-from typing import TYPE_CHECKING
-
+from vllm_dflash.options import Options
 from vllm_dflash.spec_decode.policy.auto import AutoPolicy
 from vllm_dflash.spec_decode.policy.ema import StepsPolicy, WidthPolicy
 from vllm_dflash.spec_decode.policy.ema_config import read_slots, read_thresholds
@@ -11,11 +10,8 @@ from vllm_dflash.spec_decode.policy.plan import Limits, Policy
 from vllm_dflash.spec_decode.policy.shapes import chain_width
 from vllm_dflash.spec_decode.policy.windows import Windows
 
-if TYPE_CHECKING:  # the options are checked with `ema_config`, so they may import this package
-    from vllm_dflash.options import Options
 
-
-def make_policy(options: "Options", limits: Limits) -> Policy:
+def make_policy(options: Options, limits: Limits) -> Policy:
     window = None if isinstance(options.draft_window, str) else options.draft_window
     if options.policy == "auto":
         menu = Menu(limits, options.widths, tree_given=options.tree != "auto")
