@@ -1,0 +1,104 @@
+"""What the contract test cannot work out from the source."""
+
+GPU = "vllm.v1.worker.gpu"
+ATTENTION = "vllm.model_executor.layers.attention.Attention"
+FLASH, TRITON = "vllm.v1.attention.backends.flash_attn", "vllm.v1.attention.backends.triton_attn"
+GROUP = "vllm.v1.worker.utils.AttentionGroup"
+RUNNER = f"{GPU}.model_runner.GPUModelRunner"
+SHAPE = f"{GPU}.cudagraph_utils.BatchExecutionDescriptor"
+SPECULATORS = f"{GPU}.spec_decode.speculator_config"
+DFLASH = "vllm.model_executor.models.qwen3_dflash.DFlashQwen3ForCausalLM"
+LFM2 = "vllm_dflash.model_executor.models.lfm2"
+
+# By module of ours: the class of an expression that has no annotation, or too wide a one.
+# What the code does with that expression is then checked like anything else.
+HINTS = {
+    "compat": {"scheduled": "vllm.v1.core.sched.output.SchedulerOutput"},
+    "model_executor.attention.backends": {
+        "layer": ATTENTION,
+        "layer.impl": f"{TRITON}.TritonAttentionImpl",
+    },
+    "model_executor.attention.draft_cache": {"model": DFLASH},
+    "model_executor.attention.flash": {
+        "layer": ATTENTION,
+        "layer.impl": f"{FLASH}.FlashAttentionImpl",
+        "metadata": f"{FLASH}.FlashAttentionMetadata",
+    },
+    "model_executor.attention.paged": {"impl": f"{FLASH}.FlashAttentionImpl", "layer": ATTENTION},
+    "model_executor.attention.target_cache": {"group": GROUP, "layers[name]": ATTENTION},
+    "model_executor.attention.triton": {"impl": f"{TRITON}.TritonAttentionImpl"},
+    "model_executor.config.speculator": {
+        "Stock": f"{SPECULATORS}.SpeculatorConfig",
+        "stock": f"{SPECULATORS}.SpeculatorConfig",
+    },
+    "model_executor.fallback.connector": {"layer": ATTENTION},
+    "model_executor.fallback.runner": {"shape": SHAPE},
+    "model_executor.grammars": {
+        "grammar": "vllm.v1.structured_output.backend_types.StructuredOutputGrammar"
+    },
+    "model_executor.limits": {
+        "state": f"{GPU}.model_states.default.DefaultModelState",
+        "layers[name]": ATTENTION,
+    },
+    "model_executor.lora": {
+        "self.punica": "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU",
+        "meta": "vllm.lora.ops.triton_ops.lora_kernel_metadata.LoRAKernelMeta",
+    },
+    "model_executor.metrics": {"stock": "vllm.v1.metrics.loggers.PrometheusStatLogger"},
+    "model_executor.models.lfm2.recurrence": {
+        "owner": f"{LFM2}.state.ShortConvModelState",
+        "self.owner": f"{LFM2}.state.ShortConvModelState",
+        "layers[0]": f"{LFM2}.conv.WindowedShortConv",
+    },
+    "model_executor.models.mamba2": {"group": GROUP},
+    "model_executor.patches": {
+        "builder": f"{FLASH}.FlashAttentionMetadataBuilder",
+        "connector": "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1",
+        "manager": "vllm.lora.model_manager.LoRAModelManager",
+        "runner": RUNNER,
+        "scheduler": "vllm_dflash.model_executor.scheduler.Scheduler",
+        "self": "vllm.EngineArgs vllm.v1.engine.core.EngineCore "
+        "vllm.v1.metrics.loggers.StatLoggerManager",
+        "stats": "vllm.v1.metrics.stats.SchedulerStats",
+    },
+    "model_executor.rulebook": {
+        "self.bias": f"{GPU}.sample.logit_bias.LogitBiasState",
+        "self.penalties": f"{GPU}.sample.penalties.PenaltiesState",
+        "self.bad_words": f"{GPU}.sample.bad_words.BadWordsState",
+    },
+    "model_executor.runner": {"shape": SHAPE},
+    "model_executor.scheduler": {"self.executor": "vllm.v1.executor.abstract.Executor"},
+    "model_executor.speculator": {
+        "target": "vllm.model_executor.models.interfaces.SupportsEagle3",
+        "spec": "vllm.config.SpeculativeConfig",
+        "spec.speculator_config": f"{GPU}.spec_decode.dflash.config.DFlashSpeculatorConfig",
+    },
+    "spec_decode.proposers.base": {"self.model": DFLASH},
+    "spec_decode.proposers.dflash": {"self.model": DFLASH},
+    "spec_decode.proposers.dspark": {
+        "self.model": "vllm_dflash.model_executor.models.draft_recurrent.RecurrentDSparkForCausalLM"
+    },
+    "spec_decode.proposers.eagle": {
+        "self.model": "vllm.model_executor.models.llama_eagle3.Eagle3LlamaForCausalLM"
+    },
+}
+
+# Members that vLLM makes or looks up by name, and the module that must still have that name.
+MENTIONED = {
+    **dict.fromkeys(
+        ["_q_scale", "_k_scale", "_v_scale"], "vllm.model_executor.layers.attention.attention"
+    ),
+    "get_model_state_cls": f"{GPU}.model_states",
+    "layers": "vllm.model_executor.models.interfaces",
+    "graph_pool_handle": "vllm.platforms.interface",
+}
+
+# Members of vLLM's objects that come from torch or the standard library, or that we add.
+NOT_THEIRS = {"modules", "weight", "info", "warning", "name", "gate", "joint_proj", "stock"}
+
+# Where an override has its own name for a parameter, which vLLM passes by position.
+RENAMED = {
+    ("prepare_inputs", "state"): "batch_req_state",
+    ("prepare_inputs", "shape"): "batch_desc",
+    ("_update_after_schedule", "output"): "scheduler_output",
+}
