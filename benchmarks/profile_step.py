@@ -1,6 +1,8 @@
 """Where a step's time goes: the GPU's kernels, its idle share, and the host's functions.
 
 python benchmarks/profile_step.py TARGET SPECULATIVE_CONFIG_JSON --clients 1 32
+
+`--sampling` takes `SamplingParams` as JSON: '{"structured_outputs": {"regex": "[a-z ]+"}}'.
 """
 
 import argparse
@@ -16,7 +18,7 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that this process runs 
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_dflash.bench.builtin_prompts import PROMPTS
 
@@ -24,11 +26,15 @@ GROUPS = {
     "matrix products": ("nvjet", "gemm", "gemv", "splitK", "cutlass::Kernel"),
     "FlashAttention": ("flash",),
     "our attention": ("_attend", "_plan"),
-    "draft picks": ("_shortlist", "_expand", "_match", "_arrange", "_refresh", "_draft_rows"),
+    "LoRA": ("_lora_",),
+    "draft picks": (
+        "_steer_drafts", "_shortlist", "_expand", "_match", "_graft", "_arrange", "_refresh",
+        "_draft_rows",
+    ),
     "layout": ("_share_budget", "_offsets", "_lay_out", "_map_slots", "_gather_tables"),
-    "sampling": ("gumbel", "_topk", "_topp", "_temperature", "_min_p", "_redraw"),
-    "accept and commit": ("_accept", "_move", "_count", "_context_rows"),
-}
+    "sampling": ("gumbel", "_topk", "_topp", "_sweep", "_follow_lists", "_min_p", "_redraw"),
+    "accept and commit": ("_accept", "_advance", "_move", "_count", "_context_rows"),
+}  # fmt: skip
 
 
 def steps(llm, clients, params):
@@ -98,8 +104,10 @@ def main():
         time.sleep(0.2)
     for sampling, clients in itertools.product(args.sampling, args.clients):
         print(f"# {sampling}")
-        delta = RequestOutputKind.DELTA
-        params = SamplingParams(max_tokens=192, detokenize=False, output_kind=delta, **sampling)
+        fields = {"max_tokens": 192, "detokenize": False} | sampling
+        if grammar := fields.get("structured_outputs"):
+            fields["structured_outputs"] = StructuredOutputsParams(**grammar)
+        params = SamplingParams(output_kind=RequestOutputKind.DELTA, **fields)
         profile(llm, clients, params, args.steps)
 
 

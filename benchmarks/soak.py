@@ -265,8 +265,8 @@ class Soak:
         yield preempted > 0 if self.full else None, "preemptions", seen
         steps = metrics["dflash_steps"]
         for kind in ("missed_graph", "general", "drafting_off", "with_trees") if steps else ():
-            share = metrics[f"dflash_steps_{kind}"] / steps
-            yield None, f"steps {kind}".replace("_", " "), f"{share:.1%} of {steps:.0f}"
+            seen = f"{metrics[f'dflash_steps_{kind}'] / steps:.1%} of {steps:.0f}"
+            yield None, f"steps {kind}".replace("general", "on fallback").replace("_", " "), seen
         if drafts := metrics["spec_decode_num_drafts"]:
             length = 1 + metrics["spec_decode_num_accepted_tokens"] / drafts
             yield None, "acceptance length", f"{length:.2f}"

@@ -24,14 +24,16 @@ COMMON: list[dict[str, Any]] = [
     {"temperature": 0.7, "top_k": 20, "seed": 7, "ignore_eos": True},
     {"temperature": 1, "n": 2, "logprobs": 1},
 ]
-# One of these takes the whole batch to vLLM's general step, so only some phases have them.
+# These change the graphs that their whole batch runs, so only some phases have them.
 RARE: list[dict[str, Any]] = [
     {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.2},
     {"temperature": 0, "logit_bias": {"20": 4, "21": -4}},
     {"temperature": 0, "min_tokens": 4},
     {"temperature": 0, "bad_words": ["the"]},
     {"temperature": 1, "structured_outputs": {"json": SCHEMA}},
-    {"temperature": 0, "echo": True, "logprobs": 1},  # prompt logprobs
+    {"temperature": 0.7, "presence_penalty": 1.5, "structured_outputs": {"json": SCHEMA}},
+    {"temperature": 0, "allowed_token_ids": list(range(20, 60))},
+    {"temperature": 0, "echo": True, "logprobs": 1},  # prompt logprobs, which take the fallback
 ]
 ABORTED = 0.15  # the share of requests that hang up
 

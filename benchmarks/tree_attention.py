@@ -8,12 +8,11 @@
 import torch
 from vllm.triton_utils import triton
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
-from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
-from vllm_dflash.model_executor.attention.target import USUAL_ROWS
-from vllm_dflash.model_executor.forward import SHORT_CONTEXT
 
-from vllm_dflash.model_executor.attention.paged import flash_context
+from vllm_dflash.model_executor.attention.flash import Flash
+from vllm_dflash.model_executor.attention.target_cache import USUAL_ROWS
+from vllm_dflash.model_executor.target import SHORT_CONTEXT
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
 from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
 from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
@@ -38,24 +37,25 @@ class Case:
         )
         self.query = torch.randn(tokens, heads * group, size).bfloat16()
         self.out, self.layer = torch.empty_like(self.query), Layer(size**-0.5)
-        self.rows = rows = Rows(InputBuffers(requests, tokens, blocks.device))
+        self.rows = rows = Rows.make(requests, tokens, blocks.device)
         node = torch.arange(tokens) % nodes
         rows.place[:] = rows.positions[:] = context + node
         rows.base[:], rows.mask[:] = context, (2 << node) - 1
-        rows.query_start[:] = torch.arange(requests + 1) * nodes
-        state = torch.arange(requests, dtype=torch.int32)
-        self.work = Pass(rows, rows.query_start, state, state[-1:] + 1, requests, tokens)
+        rows.query_start_loc[:] = torch.arange(requests + 1) * nodes
+        idx_mapping = torch.arange(requests, dtype=torch.int32)
+        count = idx_mapping[-1:] + 1
+        self.work = Pass(rows, rows.query_start_loc, idx_mapping, count, requests, tokens)
 
     def tiles(self, rows_each):
         heads, group, size = self.shape
         units = torch.cuda.get_device_properties().multi_processor_count
         each = rows_each and rows_each * group
-        tuning = tuning_for(self.work.tokens * heads * group, each, 2 * size, units, short=True)
+        tuning = tuning_for(self.work.num_tokens * heads * group, each, 2 * size, units, short=True)
         return plan_tiles(self.work, heads, group, tuning)
 
     def flash(self, keys, causal):
         """FlashAttention's metadata, as vLLM builds it for a graph."""
-        (heads, group, size), starts = self.shape, self.rows.query_start
+        (heads, group, size), starts = self.shape, self.rows.query_start_loc
         lengths = torch.full_like(starts[1:], keys)
         schedule = get_scheduler_metadata(
             len(lengths), self.nodes, 8192, heads * group, heads, size, lengths,
@@ -74,7 +74,7 @@ class Case:
     def merged(self):
         tiles, flash = self.tiles(USUAL_ROWS), self.flash(self.context, causal=False)
         for cache in self.caches.transpose(2, 3):
-            lse = flash_context(self.out, self.query, cache, flash, self.layer)
+            lse = Flash().attend_context(self.out, self.query, cache, flash, self.layer)
             context = Context(lse, flash.seq_lens)
             attend(self.out, self.query, cache, self.table, self.work, tiles, self.layer, context)
 
