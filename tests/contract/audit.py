@@ -1,13 +1,14 @@
 """Finds each place where our source relies on vLLM's, and says where the two disagree."""
 
 import ast
+import importlib
 import inspect
 import re
 from collections import defaultdict
 from inspect import Parameter
 
 from tests.contract.files import FUNCTIONS, THEIRS, folder_of
-from tests.contract.hints import HINTS, MENTIONED, NOT_THEIRS, RENAMED
+from tests.contract.hints import FOREIGN_BASES, HINTS, MENTIONED, NOT_THEIRS, RENAMED
 from tests.contract.source import Method, Scope, Sources, Super, attribute, inherited, lineages
 
 # Calls whose first arguments are an object and the name of one of its members.
@@ -54,6 +55,16 @@ def is_theirs(value):
     if isinstance(value, Scope) and value.parent is None:
         return not value.is_ours
     return any(not cls.is_ours for lineage in lineages(value) for cls in lineage)
+
+
+def is_foreign(value, name):
+    """Whether it has this member from a base outside vLLM."""
+    classes = (cls for lineage in lineages(value) for cls in lineage)
+    bases = {ast.unparse(base).split(".")[-1] for cls in classes for base in cls.node.bases}
+    return any(
+        name in vars(getattr(importlib.import_module(FOREIGN_BASES[base]), base))
+        for base in bases & FOREIGN_BASES.keys()
+    )
 
 
 def holds(test):
@@ -124,7 +135,7 @@ class Audit:
         if not any(map(is_theirs, owners)) or is_exempt(name):
             return
         self.checked["members"].add(name)
-        if all(attribute(owner, name) is None for owner in owners):
+        if all(attribute(each, name) is None and not is_foreign(each, name) for each in owners):
             owner = next(filter(is_theirs, owners))
             named = owner if isinstance(owner, Scope) else owner[0]
             self.complain(scope, node, f"{named.name} has no {name}")

@@ -93,8 +93,11 @@ MENTIONED = {
     "graph_pool_handle": "vllm.platforms.interface",
 }
 
-# Members of vLLM's objects that come from torch or the standard library, or that we add.
-NOT_THEIRS = {"modules", "weight", "info", "warning", "name", "gate", "joint_proj", "stock"}
+# Where the bases of vLLM's classes come from, if not from vLLM.
+FOREIGN_BASES = {"BaseModel": "pydantic", "Enum": "enum", "Logger": "logging", "Module": "torch.nn"}
+
+# Members that we add to vLLM's objects, and the parameter that a layer registers as it is built.
+NOT_THEIRS = {"gate", "joint_proj", "stock", "weight"}
 
 # Where an override has its own name for a parameter, which vLLM passes by position.
 RENAMED = {
