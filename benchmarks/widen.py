@@ -117,6 +117,16 @@ def widen(source: Path, shape: Shape, table: Tensor) -> tuple[Config, Weights]:
     return config, wide
 
 
+def sink_added_tokens(weights: Weights, small_vocab: int) -> None:
+    """Put their logits far below all others, through one of the added channels.
+
+    As copies of one token they tie, and a tie of 100,000 inside the top k slows vLLM's sampler.
+    """
+    table = weights["model.embed_tokens.weight"]  # the output head too
+    table[:small_vocab, SMALL_WIDTH], table[small_vocab:, SMALL_WIDTH] = 2.0**-10, -(2.0**24)
+    weights["model.norm.weight"][SMALL_WIDTH] = 1
+
+
 def with_experts(config: Config, weights: Weights, experts: int) -> tuple[Config, Weights]:
     """Every expert holds the layer's MLP and the router's weights sum to 1: the same function.
 
@@ -189,6 +199,8 @@ def main() -> None:
     config, weights = widen(args.target, shape, table)
     if args.experts:
         config, weights = with_experts(config, weights, args.experts)
+    else:
+        sink_added_tokens(weights, len(table))
     save(args.target, args.out / "target", config, weights)
     for name, source in sorted(drafters.items()):
         config, weights = widen(source, shape, table)
