@@ -15,7 +15,6 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import tl, triton
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax, gumbel_sample, murmur3_uniform32
@@ -59,27 +58,6 @@ def recording_graphs(config: Any, device: torch.device) -> Iterator[Callable[...
             return graph
 
         yield record
-
-
-def apply_top_k_then_p(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """For batches in which every row with a top-p also has a top-k."""
-    promise = {"has_topp_only_rows": False} if IS_0_35 else {}
-    return apply_top_k_top_p(logits, top_k, top_p, **promise)
-
-
-def reserve_top_k_workspace(rows: int, vocab_size: int, device: torch.device) -> object:
-    """Call before capturing, and keep the result for as long as the graphs.
-
-    vLLM replaces this workspace when a batch outgrows it, which would free the graphs' memory.
-    """
-    if device.type != "cuda":
-        return None
-    if not IS_0_35:
-        return topk_topp_triton.buffers(device, rows, vocab_size)
-    # Here it stops growing at one row for each multiprocessor.
-    top_k = torch.ones(256, dtype=torch.int32, device=device)
-    apply_top_k_top_p(torch.randn(len(top_k), vocab_size, device=device), top_k, top_k.float())
-    return None
 
 
 def lora_embedding_indices(slots: Tensor, vocab_size: int) -> Tensor:

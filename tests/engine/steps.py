@@ -16,6 +16,7 @@ from vllm_dflash.spec_decode.policy.shapes import tree_rows
 class Step(NamedTuple):
     plan: Plan
     captured: bool
+    held: bool
     missed_graph: bool
     prefill: int
     requests: list[str]  # those that decoded; the next two count their drafts
@@ -45,8 +46,8 @@ def watch(llm):
             at = [output.req_ids.index(request) for request in requests]
             verified = [output.num_verified_tokens_per_req[i] for i in at]
             accepted = [len(output.sampled_token_ids[i]) - 1 for i in at]
-            how = order.plan, order.captured, output.report.missed_graph, order.load.prefill
-            steps.append(Step(*how, requests, verified, accepted))
+            how = order.plan, order.captured, order.held, output.report.missed_graph
+            steps.append(Step(*how, order.load.prefill, requests, verified, accepted))
         return update(scheduled, output)
 
     with mock.patch.object(core, "update_from_output", record):

@@ -55,6 +55,7 @@ def test_dspark_under_auto_with_every_feature(plain):
         (traffic.steered_trees, plain),
         (traffic.grammars_take_drafts, plain),
         traffic.forced_text_needs_no_drafter,
+        (traffic.one_grammar_holds_up_no_batch, plain),
         traffic.trees_feed_the_prefix_cache,
         traffic.reach_max_model_len,
         drafts.drafts_depend_only_on_the_text,

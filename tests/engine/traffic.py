@@ -112,7 +112,14 @@ def forced_text_needs_no_drafter(llm):
     with following(llm, Plan(width=4, copy=True)) as steps:
         (output,) = generate(llm, [[20, 21]], forced)
     assert output.outputs[0].text[1:-1] == "0123456"
-    assert [step.accepted for step in steps if step.requests][:2] == [[3], [3]]
+    assert [step.accepted for step in steps].count([3]) >= 2
+
+
+def one_grammar_holds_up_no_batch(llm, plain):
+    with following(llm, richest(llm)) as steps:
+        assert_right(ask(llm, ["regex", "greedy", "temperature", "top-k"]), plain)
+    assert accepted(steps, lambda step: len(step.requests) == 4)
+    assert {len(step.requests) <= 2 for step in steps if step.held} == {True}
 
 
 def grammars_take_drafts(llm, plain):

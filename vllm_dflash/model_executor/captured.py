@@ -11,13 +11,13 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_dflash.model_executor.messages import DraftTree, Order, TreeMasks
 from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, mark, unpack_output
 from vllm_dflash.model_executor.target import TargetModel
-from vllm_dflash.spec_decode.step.interfaces import Work
+from vllm_dflash.spec_decode.step.interfaces import Shape, Work
 from vllm_dflash.spec_decode.step.sampling import HostMasks
 from vllm_dflash.spec_decode.step.step import CapturedStep
 
 
 class CapturedRun:
-    """`launch`, then `finish`. Neither waits for the device, unless grammars need the drafts."""
+    """`launch`, then `trees` if grammars need them, then `finish`."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class CapturedRun:
         scheduled: SchedulerOutput,
         order: Order,
     ) -> None:
-        self.step, self.misses = step, step.graphs.misses
+        self.step, self.order, self.misses = step, order, step.graphs.misses
         drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
         self.req_ids = req_ids = [*drafts, *(req_id for req_id in counts if req_id not in drafts)]
         idx_mapping = np.array([states.req_id_to_index[req_id] for req_id in req_ids])
@@ -46,35 +46,48 @@ class CapturedRun:
             mean_context=int(states.num_computed_tokens_np[idx_mapping].sum()) / len(req_ids),
             lora_slot=target.adapters.activate(req_ids, idx_mapping) if target.adapters else None,
         )
+        self.shape: Shape | None = None  # until the target is started
         if target.recurrence:
             target.recurrence.before(scheduled, req_ids, idx_mapping, num_fixed)
 
-    def launch(self, forced: Mapping[str, Sequence[int]] | None = None) -> dict[str, DraftTree]:
-        """Draft, and start the target. `forced` has the text that each grammar forces, if any.
-
-        Returns the trees of the requests in it, so that their masks are made while the target runs.
-        """
-        step, work = self.step, self.work
-        at = self._positions(list(forced or ()))
-        texts = {i: text for i, text in zip(at, (forced or {}).values(), strict=True) if text}
+    def launch(self) -> None:
+        """Start the drafter and, unless the order is held, the target."""
         started = mark()
-        self.forecast = step.draft(work, texts)
-        parts = (step.tree.token, step.tree.parent, step.tree.num_verified) if at else ()
-        copies = [async_copy_to_np(part[: max(at) + 1]) for part in parts]
+        self.step.propose(self.work, forced=self.order.held)
         self.drafting = Span(started, mark())
-        self.shape = step.forward(work)
-        if not at:
-            return {}
-        self.drafting.end.synchronize()  # a host sync
-        tokens, parents, verified = copies
-        sizes = {i: 1 + verified[i] if work.reach[i] else 1 for i in at}
+        if not self.order.held:
+            self._forward(None)
+
+    def trees(self, forced: Mapping[str, Sequence[int]]) -> dict[str, DraftTree]:
+        """These requests' trees, so that their masks are made while the target runs.
+
+        In a held step, the text that each grammar forces is drafted too.
+        """
+        at = self._positions(list(forced))
+        if self.order.held:
+            self._forward({i: text for i, text in zip(at, forced.values(), strict=True) if text})
+        self.arranged.synchronize()  # a host sync
+        tokens, parents, verified = self.copies
+        sizes = {i: 1 + verified[i] if self.work.reach[i] else 1 for i in at}
         return {
             self.req_ids[i]: DraftTree(tokens[i, :size].tolist(), parents[i, :size].tolist())
             for i, size in sizes.items()
         }
 
+    def _forward(self, forced: Mapping[int, Sequence[int]] | None) -> None:
+        step, tree = self.step, self.step.tree
+        self.forecast = step.arrange(self.work, forced)
+        if self.order.sends_trees:
+            parts = tree.token, tree.parent, tree.num_verified
+            self.copies = [async_copy_to_np(part[: len(self.req_ids)]) for part in parts]
+            self.arranged = mark()
+        self.shape = step.forward(self.work)
+
     def finish(self, masks: TreeMasks | None) -> PendingOutput:
         step, work, req_ids, bits = self.step, self.work, self.req_ids, None
+        if self.shape is None:  # held for grammars whose requests have ended since
+            self._forward({})
+        assert self.shape is not None
         if masks is not None:
             at = self._positions(masks.structured_output_request_ids)
             bits = HostMasks(at, masks.num_nodes, masks.grammar_bitmask)

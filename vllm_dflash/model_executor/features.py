@@ -31,11 +31,11 @@ def decoding_obstacle(request: Request) -> str | None:
     return None
 
 
-def prompt_needs_vllm(request: Request) -> bool:
-    """Whether the steps that read this request's prompt must be vLLM's."""
+def prompt_obstacle(request: Request) -> str | None:
+    """What keeps the steps that read this request's prompt off the captured step."""
+    if request.mm_features:
+        return "multimodal inputs"
+    if request.prompt_embeds is not None:
+        return "embeddings"
     params = request.sampling_params
-    return (
-        bool(request.mm_features)
-        or request.prompt_embeds is not None
-        or any(getattr(params, name, None) is not None for name in _PROMPT_ONLY)
-    )
+    return next((name for name in _PROMPT_ONLY if getattr(params, name, None) is not None), None)

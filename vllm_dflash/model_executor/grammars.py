@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,8 +14,12 @@ from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from vllm_dflash.model_executor.messages import DraftTree, TreeMasks
+from vllm_dflash.model_executor.tree_walks import paths_of, walk, walk_natively, walk_part
+
+Job = Callable[[], object]
 
 MAX_THREADS = 16
+MAX_PARTS, PART_NODES = 8, 4  # with cores to spare, a tree is cut into parts of at least this size
 KEPT_SPELLINGS = 4096
 ROOT_ALONE = DraftTree([0], [0])
 
@@ -23,7 +27,8 @@ ROOT_ALONE = DraftTree([0], [0])
 class Grammars:
     def __init__(self, manager: StructuredOutputManager, vocab_size: int) -> None:
         self.manager = manager
-        self.bits = torch.empty(0, -(-vocab_size // 32), dtype=torch.int32, device="cpu")
+        self.buffers = [torch.empty(0, -(-vocab_size // 32), dtype=torch.int32, device="cpu")] * 2
+        self.special: frozenset[int] | None = None  # tokens that spell no text
         self.threads = ThreadPoolExecutor(MAX_THREADS - 1, "dflash-masks")
         self.spellings: dict[str, list[int]] = {}
 
@@ -48,19 +53,27 @@ class Grammars:
     def masks(
         self, requests: Sequence[Request], trees: Mapping[str, DraftTree], most: int
     ) -> TreeMasks:
-        """For each request's first `most` nodes. The result is valid until the next call."""
+        """For each request's first `most` nodes."""
         req_ids = [request.request_id for request in requests]
         own = [trees.get(req_id, ROOT_ALONE) for req_id in req_ids]
         own = [DraftTree(tree.tokens[:most], tree.parents[:most]) for tree in own]
         sizes = [len(tree.tokens) for tree in own]
-        if (total := sum(sizes)) > len(self.bits):
-            self.bits = self.bits.new_empty(2 * total, self.bits.shape[1])
-        jobs = zip(requests, own, self.bits[:total].split(sizes), strict=True)
-        self._share(self._fill, sorted(jobs, key=lambda job: len(job[2])))
-        return TreeMasks(req_ids, self.bits[:total].numpy(), sizes)
+        bits, cores = self._lines(sum(sizes)), min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        each = min(cores // max(len(requests), 1), MAX_PARTS)
+        work = sorted(zip(requests, own, bits.split(sizes), strict=True), key=lambda w: len(w[2]))
+        self._share([job for one in work for job in self._jobs(*one, each)], cores)
+        return TreeMasks(req_ids, bits.numpy(), sizes)
 
-    def _share(self, work: Callable[..., None], jobs: list[tuple[Any, ...]]) -> None:
-        """Last jobs first, on as many threads as there are cores: the matchers release the GIL."""
+    def _lines(self, count: int) -> Tensor:
+        """Two buffers take turns, since the step before may still be copying from its own."""
+        self.buffers.reverse()
+        if count > len(bits := self.buffers[0]):
+            pinned = torch.cuda.is_initialized()  # then the runner is in this process
+            self.buffers[0] = bits.new_empty(2 * count, bits.shape[1], pin_memory=pinned)
+        return self.buffers[0][:count]
+
+    def _share(self, jobs: list[Job], cores: int) -> None:
+        """Last jobs first, on a thread for each core: the matchers release the GIL."""
 
         def drain() -> None:
             while True:
@@ -68,10 +81,9 @@ class Grammars:
                     job = jobs.pop()
                 except IndexError:
                     return
-                work(*job)
+                job()
 
-        count = min(len(jobs), len(os.sched_getaffinity(0)), MAX_THREADS)
-        helpers = [self.threads.submit(drain) for _ in range(count - 1)]
+        helpers = [self.threads.submit(drain) for _ in range(min(len(jobs), cores) - 1)]
         drain()
         for helper in helpers:
             if not helper.cancel():
@@ -81,20 +93,24 @@ class Grammars:
         """Whether the grammar has yet to begin after these tokens, behind a reasoning parser."""
         return self.manager._get_constraint_bounds(request, drafts).constraint_start > len(drafts)
 
-    def _fill(self, request: Request, tree: DraftTree, bits: Tensor) -> None:
-        """A line of zeros rules its node out. Lines below such a node may hold anything."""
+    def _jobs(self, request: Request, tree: DraftTree, bits: Tensor, threads: int) -> list[Job]:
         grammar = request.structured_output_request.grammar
         if self._reasons(request):
-            self._fill_while_reasoning(request, tree, bits)
-        elif grammar.is_terminated():
-            bits.fill_(-1)
-        elif len(bits) == 1:
-            grammar.fill_bitmask(bits, 0)
-        elif isinstance(grammar, XgrammarGrammar):
-            links = torch.tensor([*_links(tree), tree.tokens], device="cpu")
-            grammar.matcher.traverse_draft_tree(*links, bits)
-        else:
-            _walk(grammar, request.request_id, tree.tokens, _links(tree), bits, 0)
+            return [partial(self._fill_while_reasoning, request, tree, bits)]
+        if grammar.is_terminated():
+            return [partial(bits.fill_, -1)]
+        if len(bits) == 1:
+            return [partial(grammar.fill_bitmask, bits, 0)]
+        if not isinstance(grammar, XgrammarGrammar):
+            return [partial(walk, grammar, request.request_id, tree, bits)]
+        size = max(-(-len(bits) // max(threads, 1)), PART_NODES)
+        if size >= len(bits):
+            return [partial(walk_natively, grammar.matcher, tree, bits)]
+        if self.special is None:
+            self.special = frozenset(grammar.ctx.tokenizer_info.special_token_ids)
+        paths = sorted(paths_of(tree))  # depth first, so that a part's nodes share most ancestors
+        parts = (paths[first : first + size] for first in range(0, len(paths), size))
+        return [partial(walk_part, grammar.matcher, tree, p, self.special, bits) for p in parts]
 
     def _fill_while_reasoning(self, request: Request, tree: DraftTree, bits: Tensor) -> None:
         """A node that ends the reasoning is ruled out: the next step starts the grammar there."""
@@ -102,42 +118,9 @@ class Grammars:
         lines[:] = 0xFFFFFFFF
         for token in self.manager._masked_reasoning_ends(request):
             lines[:, token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)
-        paths: list[list[int] | None] = [[]]
-        for node in range(1, len(lines)):
-            above = paths[tree.parents[node]]
-            path = None if above is None else [*above, tree.tokens[node]]
-            if path is not None and not self._reasons(request, path):
-                lines[node], path = 0, None
-            paths.append(path)
+        for path in paths_of(tree)[1:]:
+            if not self._reasons(request, [tree.tokens[node] for node in path]):
+                lines[path[-1]] = 0
 
-
-def _links(tree: DraftTree) -> tuple[list[int], list[int]]:
-    """Each node's first child and next sibling; -1 for none."""
-    children, siblings = [-1] * len(tree.tokens), [-1] * len(tree.tokens)
-    for node in range(len(tree.tokens) - 1, 0, -1):
-        parent = tree.parents[node]
-        children[parent], siblings[node] = node, children[parent]
-    return children, siblings
-
-
-def _walk(
-    grammar: Any,
-    req_id: str,
-    tokens: list[int],
-    links: tuple[list[int], list[int]],
-    bits: Tensor,
-    node: int,
-) -> None:
-    """For any back end. The grammar has read up to this node, and is left so."""
-    grammar.fill_bitmask(bits, node)
-    children, siblings = links
-    allowed, child = bits[node].numpy(), children[node]
-    while child >= 0:
-        token, usable = tokens[child], False
-        if allowed[token >> 5] >> (token & 31) & 1 and grammar.accept_tokens(req_id, [token]):
-            if usable := not grammar.is_terminated():
-                _walk(grammar, req_id, tokens, links, bits, child)
-            grammar.rollback(1)
-        if not usable:
-            bits[child] = 0
-        child = siblings[child]
+    def shutdown(self) -> None:
+        self.threads.shutdown()

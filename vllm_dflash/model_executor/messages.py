@@ -18,7 +18,13 @@ class Order:
     plan: Plan
     load: Load
     captured: bool  # our captured step can run it; otherwise the fallback does
-    held: bool = False  # it drafts only once the grammars have said what text they force
+    held: bool = False  # its drafts wait for the text that the grammars force
+
+    @property
+    def sends_trees(self) -> bool:
+        """Whether grammars have to see this step's drafts."""
+        drafts = self.plan.proposes and self.plan.rows > len(self.load.requests)
+        return self.captured and drafts and self.load.grammars > 0
 
 
 def order_of(output: SchedulerOutput) -> Order | None:

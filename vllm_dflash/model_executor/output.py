@@ -34,7 +34,7 @@ class Measures(NamedTuple):
     forecast: np.ndarray | None
 
     def read(self) -> Report:
-        self.verify.end.synchronize()  # the step's one host sync; the next is queued by now
+        self.verify.end.synchronize()  # a host sync; the next step is queued by now
         draft_ms = self.draft.start.elapsed_time(self.draft.end) if self.draft else 0.0
         verify_ms = self.verify.start.elapsed_time(self.verify.end)
         forecast = None if self.forecast is None else unpack_forecast(self.forecast)

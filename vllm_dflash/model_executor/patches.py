@@ -1,5 +1,5 @@
-"""Every place where we change vLLM for want of a hook. Each checks what it replaces, and acts
-only under our method. vLLM loads this in every process, so its imports are inside the functions.
+"""Every place where we change vLLM for want of a hook. Each checks what it replaces, and leaves
+other methods as they were. vLLM loads this in every process, so its imports are in the functions.
 """
 
 import functools

@@ -70,7 +70,7 @@ class Runner(FallbackRunner):
             num_reqs = largest_batch(self.vllm_config)
             if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
                 num_reqs = min(num_reqs, 2)  # a large batch's memory is counted with its graph
-            drafting.draft(num_reqs, Mode(self.settings.depth))
+            drafting.propose(num_reqs, Mode(self.settings.depth))
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -121,16 +121,18 @@ class Runner(FallbackRunner):
         self.free_states(scheduler_output)
         self.add_requests(scheduler_output)
         self.update_requests(scheduler_output)
+        if self.encoder_cache is not None:
+            for req_id, updates in scheduler_output.encoder_input_updates.items():
+                self.encoder_cache.update_encoder_inputs(req_id, updates)
         self.block_tables.apply_staged_writes()
         self.run = CapturedRun(self.step, self.target, self.req_states, scheduler_output, order)
-        if not order.held:
-            self.run.launch()
+        self.run.launch()
         return None
 
     @torch.inference_mode()
-    def draft_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
+    def trees_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
         assert self.run is not None
-        return self.run.launch(forced)
+        return self.run.trees(forced)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> PendingOutput | None:

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
@@ -14,7 +15,7 @@ from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_dflash.model_executor import patches
-from vllm_dflash.model_executor.features import decoding_obstacle, prompt_needs_vllm
+from vllm_dflash.model_executor.features import decoding_obstacle, prompt_obstacle
 from vllm_dflash.model_executor.grammars import Grammars
 from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
 from vllm_dflash.model_executor.metrics import StepStats
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 logger = init_logger(f"vllm.{__name__}")
 
 WATCHED, WATCH_PERIOD = 256, 4096  # of the steps that draft; watching one takes 20 to 50 us
+HELD_SHARE = 0.5  # of the decoding requests: with this many grammars, forced text is drafted
 
 
 class Scheduler(scheduler.Scheduler):
@@ -55,6 +57,7 @@ class Scheduler(scheduler.Scheduler):
         self.on_fallback: set[str] = set()  # requests that never take the captured step
         self.prompts_on_fallback: set[str] = set()  # those whose prompts do not
         self.with_grammar: set[str] = set()
+        self.marks = self.on_fallback, self.prompts_on_fallback, self.with_grammar
         vocab_size = self.vllm_config.model_config.get_vocab_size()
         self.grammars = Grammars(self.structured_output_manager, vocab_size)
         self.finished_at: float | None = None
@@ -66,18 +69,22 @@ class Scheduler(scheduler.Scheduler):
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
+        req_id, prompt_field = request.request_id, prompt_obstacle(request)
+        for marked in self.marks:  # an id may be in use again
+            marked.discard(req_id)
         if field := decoding_obstacle(request):
-            self.on_fallback.add(request.request_id)
+            self.on_fallback.add(req_id)
             logger.info_once("Steps with a request that sets %s take vLLM's own step.", field)
-        if prompt_needs_vllm(request):
-            self.prompts_on_fallback.add(request.request_id)
+        if prompt_field:
+            self.prompts_on_fallback.add(req_id)
+            logger.info_once("Steps that read a prompt with %s take vLLM's own step.", prompt_field)
         if request.use_structured_output:
-            self.with_grammar.add(request.request_id)
+            self.with_grammar.add(req_id)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         # An id may be in use again by now. Nothing here may walk the waiting requests.
         if gone := {req_id for req_id in self.finished_req_ids if req_id not in self.requests}:
-            for marked in (self.on_fallback, self.prompts_on_fallback, self.with_grammar):
+            for marked in self.marks:
                 marked -= gone
         self.decoding = [request for request in self.running if not request.is_prefill_chunk]
         if self.speculation is not None:
@@ -154,8 +161,10 @@ class Scheduler(scheduler.Scheduler):
         load = self._load(prefill, crowded or not captured)
         plan = Plan(rows=len(self.decoding)) if self.squeezed else policy.fit(self.plan, load)
         captured = captured and plan.rows + prefill <= largest
-        drafts = plan.proposes and plan.rows > len(self.decoding)
-        return Order(plan, load, captured, held=captured and drafts and load.grammars > 0)
+        order = Order(plan, load, captured)
+        # Waiting for forced text idles the device, which a few requests' gain would not repay.
+        held = order.sends_trees and load.grammars >= HELD_SHARE * len(load.requests)
+        return replace(order, held=True) if held else order
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
         """vLLM calls this once the grammars have read the output of the step before."""
@@ -177,12 +186,11 @@ class Scheduler(scheduler.Scheduler):
             and not request.is_prefill_chunk
         ]
         trees, most = {}, 1
-        if order.held:
-            forced = {
-                request.request_id: self.grammars.forced_text(request) for request in requests
-            }
-            trees = self.executor.collective_rpc("draft_for_grammars", args=(forced,))[0]
-            # One thread makes a request's masks, so it must not get far more rows than were priced.
+        if order.sends_trees:
+            text = self.grammars.forced_text
+            forced = {each.request_id: text(each) if order.held else [] for each in requests}
+            trees = self.executor.collective_rpc("trees_for_grammars", args=(forced,))[0]
+            # Few threads make a request's masks, so it must not get far more than were priced.
             most = max(2 * order.plan.rows // len(order.load.requests), self.num_spec_tokens + 1)
         return self.grammars.masks(requests, trees, most)
 
@@ -236,6 +244,10 @@ class Scheduler(scheduler.Scheduler):
             plan, gain = order.plan, self.speculation.gain() or 0
             flags = int(plan.tree), int(not order.captured), int(report.missed_graph)
             self.step_stats = StepStats(len(at), plan.rows, plan.depth, *flags, int(gain * 1000))
+
+    def shutdown(self) -> None:
+        self.grammars.shutdown()
+        super().shutdown()
 
     def _warn_of_low_acceptance(self) -> None:
         target, spec = self.vllm_config.model_config.model, self.vllm_config.speculative_config

@@ -24,9 +24,9 @@ class Worker(Base):
         compile_experts(self.model_runner)
         return super()._compile_or_warm_up_model()
 
-    def draft_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
-        """The scheduler's call in the middle of a step: see `CapturedRun.launch`."""
-        return self.model_runner.draft_for_grammars(forced)
+    def trees_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
+        """The scheduler's call in the middle of a step: see `CapturedRun.trees`."""
+        return self.model_runner.trees_for_grammars(forced)
 
     def speculation_summary(self) -> dict[str, Any]:
         """What has run since the last call. For `collective_rpc`."""

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.fallback.step import FallbackStep, trimmed
-from vllm_dflash.model_executor.messages import Order, order_of
+from vllm_dflash.model_executor.messages import Order
 from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, extend_output, mark
 from vllm_dflash.spec_decode.policy.plan import Limits
 
@@ -23,7 +23,7 @@ class FallbackRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.fallback: FallbackStep | None = None  # None while vLLM's own speculator drafts
-        # The step between `execute_model` and `sample_tokens`.
+        # The step between `execute_model` and `sample_tokens`. `Runner` sets the order.
         self.order: Order | None = None
         self.marks: list[torch.Event] = []
         self.forecast: np.ndarray | None = None
@@ -31,7 +31,6 @@ class FallbackRunner(GPUModelRunner):
         self.late_draft: Span | None = None
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        self.order = order_of(scheduler_output)
         if self.order is not None:
             scheduler_output = trimmed(scheduler_output, self.order.plan.width)
         return super().execute_model(scheduler_output, *args, **kwargs)

@@ -51,6 +51,8 @@ class FallbackStep:
         self.aux_hidden_states = aux_hidden_states
         self.sizes = token_sizes(runner.vllm_config)
         self.chains = runner.req_states.draft_tokens
+        drafting.idle()
+        export_chains(self.chains, drafting.tree, drafting.batch, 1)  # compiles it
 
     def draft(self, state: BatchReqState, order: Order | None) -> np.ndarray | None:
         """Before vLLM lays out the rows: put the drafts where it looks. Returns their forecast."""
@@ -66,7 +68,8 @@ class FallbackStep:
             num_fixed=state.num_scheduled_tokens - drafts,
             reach=drafts * plan.proposes,
         )
-        forecast = self.drafting.run(work, self.limits, self.graphs)
+        self.drafting.start(work, self.limits, self.graphs)
+        forecast = self.drafting.finish(work, self.limits, self.graphs)
         if work.num_drafting:
             export_chains(self.chains, self.drafting.tree, self.drafting.batch, len(drafts))
         return forecast

@@ -26,7 +26,7 @@ def _graft(
     pool: Pool, batch: Batch, drafted: tl.tensor, chain: tl.tensor, period: tl.tensor,
     count: tl.tensor, matched: tl.tensor, SIZE: tl.constexpr, POOL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`count` tokens from `chain`, which repeats after `period`. They replace any earlier graft.
+    """`count` tokens from `chain`, which repeats after `period`. They take an earlier graft's room.
 
     `matched` is the length of a copy's match, or None for text that a grammar forces.
     """

@@ -40,15 +40,15 @@ def _is_outside(
 @triton.jit
 def _redraw(
     tokens: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor, vocab: tl.tensor,
-    top_p: tl.tensor, requests: tl.tensor, positions: tl.tensor, temperatures: tl.tensor,
-    seeds: tl.tensor, FP64: tl.constexpr, BLOCK: tl.constexpr,
+    requests: tl.tensor, positions: tl.tensor, batch: Batch, FP64: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
-    request, p = tl.load(requests + row), tl.load(top_p + row)
-    temperature = tl.load(temperatures + request)
-    if (p >= 1) | (temperature == 0):
+    request = tl.load(requests + row)
+    p, temperature = tl.load(batch.top_p + request), tl.load(batch.temperature + request)
+    if (p >= 1) | (temperature == 0) | (tl.load(batch.top_k + request) < vocab):
         return
-    seed, position = tl.load(seeds + request), tl.load(positions + row)
+    seed, position = tl.load(batch.seeds + request), tl.load(positions + row)
     logits += row.to(tl.int64) * logits_stride
     token = tl.minimum(tl.load(tokens + row), vocab - 1).to(tl.int32)
     while _is_outside(logits, vocab, token, p, BLOCK):
@@ -69,16 +69,14 @@ def _redraw(
 def redraw_outside_nucleus(
     tokens: Tensor,
     logits: Tensor,
-    top_p: Tensor,
     request: Tensor,
     positions: Tensor,
     batch: Batch,
     fp64: bool,
 ) -> None:
-    """Correct `tokens`, drawn from float32 `logits` that are already over their temperature."""
+    """Correct `tokens` at the rows with no top-k. `logits` are as `steer` leaves them."""
     vocab = logits.shape[1]
     _redraw[(len(tokens),)](
-        tokens, logits, logits.stride(0), vocab, top_p, request, positions,
-        batch.temperature, batch.seeds, fp64, min(BLOCK, triton.next_power_of_2(vocab)),
-        num_warps=16,
+        tokens, logits, logits.stride(0), vocab, request, positions, batch, fp64,
+        min(BLOCK, triton.next_power_of_2(vocab)), num_warps=16,
     )  # fmt: skip

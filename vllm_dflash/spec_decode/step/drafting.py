@@ -45,40 +45,44 @@ class Drafting:
         self.config, self.writer, self.settings = config, writer, settings
         self.batch = batch = writer.batch
         self.forced = ForcedText(batch, config.reach)
-        sources = drafter, CopiedText(batch) if config.copy else None, self.forced
+        sources = drafter, CopiedText(batch) if config.copy else None
         self.sources: list[DraftSource] = [source for source in sources if source]
         self.pool = Pool.make(batch.max_num_reqs, batch.device)
         self.tree = Tree.make(batch.max_num_reqs, batch.device)
         self.verdict = Verdict.make(batch.max_num_reqs, config.reach, batch.device)
         self.calibration = Calibration(batch.device)
 
-    def run(
+    def start(self, work: Work, limits: Limits, graphs: Graphs, forced: bool = False) -> None:
+        """Upload the batch, and run the sources that need nothing more from the host."""
+        self._upload(work, forced)
+        if work.num_drafting:
+            graphs.run(self.propose, pad(limits.request_sizes, work.num_decoding), work.plan.mode)
+
+    def finish(
         self,
         work: Work,
         limits: Limits,
         graphs: Graphs,
         forced: Mapping[int, Sequence[int]] | None = None,
     ) -> np.ndarray | None:
-        """Upload the batch and draft for it. Returns the forecast, on its way to the host."""
-        self._upload(work, bool(forced))
+        """Make the trees. Returns the forecast, on its way to the host."""
         if not (num_drafting := work.num_drafting):
             return None
-        if forced:
+        if forced is not None:
             self.forced.upload(forced)
-        graphs.run(self.draft, pad(limits.request_sizes, work.num_decoding), work.plan.mode)
+        graphs.run(self.arrange, pad(limits.request_sizes, work.num_decoding), work.plan.mode)
         return async_copy_to_np(self.tree.forecast[: min(num_drafting, FORECAST_REQUESTS)])
 
-    def draft(self, num_reqs: int, mode: Mode) -> None:
-        config = self.config
-        beam = beam_of(mode, config.block, config.reach)
-        if not (config.block or config.whole_trees):  # a large batch verifies few nodes each
-            beam = min(beam, max(CHEAP_ROWS // num_reqs, 1))
-        span = Span(num_reqs, mode.depth, beam, config.reach)
+    def propose(self, num_reqs: int, mode: Mode) -> None:
         for source in self.sources:
-            source.draft(self.pool, span)
+            source.draft(self.pool, self._span(num_reqs, mode))
         self.calibration.refresh()
+
+    def arrange(self, num_reqs: int, mode: Mode) -> None:
+        span = self._span(num_reqs, mode)
+        self.forced.draft(self.pool, span)
         arrange(self.tree, self.pool, self.batch, self.calibration.costs, span)
-        share_budget(self.tree, self.batch, num_reqs, NODES - 1 if mode.tree else config.reach)
+        share_budget(self.tree, self.batch, num_reqs, NODES - 1 if mode.tree else span.reach)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor) -> None:
         """After a step is committed, with the target's hidden states for its rows."""
@@ -88,16 +92,23 @@ class Drafting:
             source.learn(aux_hidden_states, query_start_loc, self.verdict)
 
     def calls(self, limits: Limits, policy: Policy) -> Iterator[Call]:
-        """Every `draft` that a plan can ask for, largest first."""
+        """Every graph that a plan can ask for, largest first."""
         for num_reqs in reversed(limits.request_sizes):
             modes = {*policy.modes(num_reqs), *([Mode(0)] if self.config.copy else [])}
             for mode in sorted(modes, reverse=True):
                 if not mode.tree or num_reqs <= limits.tree_requests:
-                    yield self.draft, num_reqs, mode
+                    yield from ((part, num_reqs, mode) for part in (self.propose, self.arrange))
 
     def idle(self) -> None:
         """An empty batch: every kernel runs, and writes to no request's state or cache."""
         self.writer.upload(Header())
+
+    def _span(self, num_reqs: int, mode: Mode) -> Span:
+        config = self.config
+        beam = beam_of(mode, config.block, config.reach)
+        if not (config.block or config.whole_trees):  # a large batch verifies few nodes each
+            beam = min(beam, max(CHEAP_ROWS // num_reqs, 1))
+        return Span(num_reqs, mode.depth, beam, config.reach)
 
     def _upload(self, work: Work, forced: bool) -> None:
         plan, settings, idx_mapping = work.plan, self.settings, work.idx_mapping

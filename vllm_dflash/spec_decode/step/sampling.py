@@ -1,19 +1,31 @@
 """Sampling the target at every verified row, exactly as plain decoding would sample it."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dflash.compat import apply_min_p, apply_top_k_then_p, async_tensor_h2d, gumbel_sample
+from vllm_dflash.compat import apply_min_p, apply_top_k_top_p, async_tensor_h2d, gumbel_sample
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Masks, Tree
 from vllm_dflash.spec_decode.kernels.nucleus import redraw_outside_nucleus
 from vllm_dflash.spec_decode.kernels.steer import steer
+from vllm_dflash.spec_decode.kernels.top_k import draw_from_top_k
 from vllm_dflash.spec_decode.rules import Rules
 from vllm_dflash.spec_decode.step.interfaces import SamplingSettings
+
+SMALL_K = 256  # `draw_from_top_k` takes about a microsecond for each
+
+
+class Effort(Enum):
+    """What a batch's requests ask for, at most."""
+
+    BARE = auto()  # a temperature
+    STEERED = auto()  # masks, rules, penalties and filters
+    LARGE_K = auto()  # vLLM's own top-k. It is rare, and its workspace may move: it has no graph
 
 
 class HostMasks(NamedTuple):
@@ -29,18 +41,21 @@ class Sampler:
         self, batch: Batch, tree: Tree, rules: Rules, settings: SamplingSettings, max_rows: int
     ) -> None:
         self.batch, self.tree, self.rules, self.settings = batch, tree, rules, settings
+        self.small_k = min(SMALL_K, batch.vocab_size - 1)
         words = -(-batch.vocab_size // 32)
         self._extents = batch.num_fixed.new_zeros(2, batch.max_num_reqs)
         bits = batch.num_fixed.new_zeros(max_rows, words)
         self.masks = Masks(self._extents[0], self._extents[1], bits, words)
 
-    def processes(self, idx_mapping: np.ndarray) -> bool:
-        """Whether any of these requests asks for more than a temperature."""
+    def effort(self, idx_mapping: np.ndarray) -> Effort:
         settings = self.settings
-        narrowed = settings.top_k[idx_mapping] < self.batch.vocab_size
-        narrowed |= (settings.top_p[idx_mapping] < 1) | (settings.min_p[idx_mapping] > 0)
-        narrowed &= settings.temperature[idx_mapping] > 0
-        return bool(narrowed.any() or settings.steered[idx_mapping].any())
+        sampled, top_k = settings.temperature[idx_mapping] > 0, settings.top_k[idx_mapping]
+        cut = sampled & (top_k < self.batch.vocab_size)
+        if (cut & (top_k > self.small_k)).any():
+            return Effort.LARGE_K
+        narrowed = (settings.top_p[idx_mapping] < 1) | (settings.min_p[idx_mapping] > 0)
+        steered = (cut | sampled & narrowed).any() or settings.steered[idx_mapping].any()
+        return Effort.STEERED if steered else Effort.BARE
 
     def upload(self, masks: HostMasks) -> None:
         extents = np.zeros(self._extents.shape, dtype=np.int32)
@@ -58,18 +73,21 @@ class Sampler:
         return logits
 
     def sample(
-        self, raw: Tensor, request: Tensor, node: Tensor, positions: Tensor, processed: bool
+        self, raw: Tensor, request: Tensor, node: Tensor, positions: Tensor, effort: Effort
     ) -> Tensor:
-        batch, fp64 = self.batch, self.settings.fp64_noise
-        noise = request, batch.temperature, batch.seeds, positions
-        options = dict(apply_temperature=not processed, is_drafting=False, use_fp64=fp64)
-        if not processed:
-            return gumbel_sample(raw, *noise, **options)
+        batch, fp64, bare = self.batch, self.settings.fp64_noise, effort is Effort.BARE
+        options = dict(apply_temperature=bare, is_drafting=False, use_fp64=fp64)
+        if bare:
+            return gumbel_sample(raw, request, batch.temperature, batch.seeds, positions, **options)
         logits = self.steer(raw, request, node)
-        top_k, top_p = (values.index_select(0, request) for values in (batch.top_k, batch.top_p))
-        cut = top_k < batch.vocab_size  # vLLM's top-p is quick only on what top-k has left
-        logits = apply_top_k_then_p(logits, top_k, torch.where(cut, top_p, 1.0))
-        tokens = gumbel_sample(logits, *noise, **options)
-        top_p = torch.where(cut, 1.0, top_p)
-        redraw_outside_nucleus(tokens, logits, top_p, request, positions, batch, fp64)
+        small, cut = batch.top_k <= self.small_k, batch.top_k < batch.vocab_size
+        if effort is Effort.LARGE_K:
+            top_k = torch.where(small, batch.vocab_size, batch.top_k)
+            top_p = torch.where(cut & ~small, batch.top_p, 1.0)
+            logits = apply_top_k_top_p(logits, top_k[request], top_p[request])
+        # Rows with a small k are drawn last, so spare them the noise of a whole vocabulary.
+        temperature = batch.temperature.masked_fill(small, 0.0)
+        tokens = gumbel_sample(logits, request, temperature, batch.seeds, positions, **options)
+        redraw_outside_nucleus(tokens, logits, request, positions, batch, fp64)
+        draw_from_top_k(tokens, logits, request, positions, batch, self.small_k, fp64)
         return tokens

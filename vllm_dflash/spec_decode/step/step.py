@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_dflash.compat import async_copy_to_np, reserve_top_k_workspace
+from vllm_dflash.compat import async_copy_to_np
 from vllm_dflash.spec_decode.buffers import LogitsRows, Rows
 from vllm_dflash.spec_decode.kernels.accept import accept, advance
 from vllm_dflash.spec_decode.kernels.layout import lay_out
@@ -18,7 +18,7 @@ from vllm_dflash.spec_decode.step.drafting import Drafting
 from vllm_dflash.spec_decode.step.graphs import Call, Graphs
 from vllm_dflash.spec_decode.step.interfaces import Shape, Target, Work
 from vllm_dflash.spec_decode.step.logprobs import Scores, score_output
-from vllm_dflash.spec_decode.step.sampling import HostMasks, Sampler
+from vllm_dflash.spec_decode.step.sampling import Effort, HostMasks, Sampler
 
 LOGITS_CHUNK = 512  # rows at a time: bounds the graphs' memory, and is enough to fill the card
 
@@ -45,15 +45,16 @@ class CapturedStep:
         room = self.batch.max_num_reqs, limits.token_sizes[-1], self.batch.device
         self.rows, self.logits_rows = Rows.make(*room), LogitsRows.make(*room)
         self.graphs = Graphs()
-        self.workspace: object = None
 
-    # The four stages, in order. Grammars make their masks between the first and the third.
+    # The stages, in order. Grammars have their say before `arrange` and before `sample`.
 
-    def draft(
-        self, work: Work, forced: Mapping[int, Sequence[int]] | None = None
-    ) -> np.ndarray | None:
+    def propose(self, work: Work, forced: bool) -> None:
+        """Start drafting. `forced` says that `arrange` will be given text."""
+        self.drafting.start(work, self.limits, self.graphs, forced)
+
+    def arrange(self, work: Work, forced: Mapping[int, Sequence[int]] | None) -> np.ndarray | None:
         """Fill `tree`. Returns the drafts' forecast, on its way to the host."""
-        return self.drafting.run(work, self.limits, self.graphs, forced)
+        return self.drafting.finish(work, self.limits, self.graphs, forced)
 
     def forward(self, work: Work) -> Shape:
         drafts = work.budget > 0
@@ -76,7 +77,7 @@ class CapturedStep:
         if masks is not None:
             self.sampler.upload(masks)
         size = pad(self.limits.token_sizes, len(work.idx_mapping) + work.budget)
-        self.graphs.run(self.accept, size, self.sampler.processes(work.idx_mapping), shape.lora)
+        self.graphs.run(self.accept, size, self.sampler.effort(work.idx_mapping), shape.lora)
         packed = async_copy_to_np(self.verdict.packed[: len(work.idx_mapping)])
         logits_at = partial(self.logits_at, lora=shape.lora)
         return packed, score_output(self.sampler, self.verdict, work, logits_at, LOGITS_CHUNK)
@@ -96,14 +97,14 @@ class CapturedStep:
         if aux:
             torch.cat(aux, dim=-1, out=self.hidden_states.aux[: shape.num_tokens])
 
-    def accept(self, size: int, processed: bool, lora: bool) -> None:
+    def accept(self, size: int, effort: Effort, lora: bool) -> None:
         cu_num_logits, *columns = self.logits_rows
         chunks, parts = (each[:size].chunk(-(-size // LOGITS_CHUNK)) for each in columns), []
         for indices, request, node in zip(*chunks, strict=True):
             hidden = self.hidden_states.last.index_select(0, indices)
             raw = self.target.compute_logits(hidden, request, lora)
             positions = self.rows.positions.index_select(0, indices)
-            parts.append(self.sampler.sample(raw, request, node, positions, processed))
+            parts.append(self.sampler.sample(raw, request, node, positions, effort))
         sampled = torch.cat(parts) if len(parts) > 1 else parts[0]
         accept(self.verdict, sampled, cu_num_logits, self.tree, self.batch, self.sampler.masks)
 
@@ -121,13 +122,12 @@ class CapturedStep:
 
     def calls(self, policy: Policy) -> Iterator[Call]:
         """Every graph, on an empty batch."""
-        batch, shapes = self.batch, list(self.target.shapes())
-        self.workspace = reserve_top_k_workspace(LOGITS_CHUNK, batch.vocab_size, batch.device)
+        shapes = list(self.target.shapes())
         self.drafting.idle()
         sizes = dict.fromkeys((shape.num_tokens, shape.lora) for shape in shapes)
         yield from ((self.prepare, *key) for key in sizes)
         yield from ((self.run_target, shape) for shape in shapes)
         for size, lora in sizes:
-            yield from ((self.accept, size, processed, lora) for processed in (True, False))
+            yield from ((self.accept, size, each, lora) for each in (Effort.STEERED, Effort.BARE))
         yield from self.drafting.calls(self.limits, policy)
         yield from ((self.advance, size) for size in reversed(self.limits.token_sizes))

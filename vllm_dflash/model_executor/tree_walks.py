@@ -1,0 +1,84 @@
+"""Ways to take a grammar through a drafted tree, making the mask of each node that it allows.
+
+A line of zeros rules its node out. Lines below such a node may hold anything.
+"""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_dflash.model_executor.messages import DraftTree
+
+
+def paths_of(tree: DraftTree) -> list[tuple[int, ...]]:
+    """The nodes that lead to each node, itself included and the root left out."""
+    paths: list[tuple[int, ...]] = [()]
+    for node in range(1, len(tree.tokens)):
+        paths.append((*paths[tree.parents[node]], node))
+    return paths
+
+
+def walk_natively(matcher: Any, tree: DraftTree, bits: Tensor) -> None:
+    """xgrammar's own walk, on one thread."""
+    matcher.traverse_draft_tree(*torch.tensor([*_links(tree), tree.tokens], device="cpu"), bits)
+
+
+def walk_part(
+    matcher: Any,
+    tree: DraftTree,
+    paths: Sequence[tuple[int, ...]],
+    special: Container[int],
+    bits: Tensor,
+) -> None:
+    """Some of the nodes, on a copy of an xgrammar matcher. It would complain of `special` ones."""
+    matcher, lines = matcher.fork(), bits.numpy()
+    read: list[int] = []
+    refused: set[int] = set()
+    for path in paths:
+        if refused.isdisjoint(path):
+            shared = sum(ours == theirs for ours, theirs in zip(read, path, strict=False))
+            if shared < len(read):
+                matcher.rollback(len(read) - shared)
+                del read[shared:]
+            for node in path[shared:]:
+                if (token := tree.tokens[node]) not in special and matcher.accept_token(token):
+                    read.append(node)
+                    if not matcher.is_terminated():
+                        continue
+                refused.add(node)
+                break
+        if refused.isdisjoint(path):
+            matcher.fill_next_token_bitmask(bits, path[-1] if path else 0)
+        else:
+            lines[path[-1]] = 0
+
+
+def walk(grammar: Any, req_id: str, tree: DraftTree, bits: Tensor) -> None:
+    """For any of vLLM's back ends. The grammar is left as it was."""
+    children, siblings = _links(tree)
+
+    def visit(node: int) -> None:
+        grammar.fill_bitmask(bits, node)
+        allowed, child = bits[node].numpy(), children[node]
+        while child >= 0:
+            token, usable = tree.tokens[child], False
+            if allowed[token >> 5] >> (token & 31) & 1 and grammar.accept_tokens(req_id, [token]):
+                if usable := not grammar.is_terminated():
+                    visit(child)
+                grammar.rollback(1)
+            if not usable:
+                bits[child] = 0
+            child = siblings[child]
+
+    visit(0)
+
+
+def _links(tree: DraftTree) -> tuple[list[int], list[int]]:
+    """Each node's first child and next sibling; -1 for none."""
+    children, siblings = [-1] * len(tree.tokens), [-1] * len(tree.tokens)
+    for node in range(len(tree.tokens) - 1, 0, -1):
+        parent = tree.parents[node]
+        children[parent], siblings[node] = node, children[parent]
+    return children, siblings
