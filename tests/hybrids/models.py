@@ -1,5 +1,6 @@
 """Tiny hybrids beyond LFM2's text models."""
 
+import json
 import re
 
 import torch
@@ -9,18 +10,76 @@ from tests.support import tiny
 from tests.support.reference import TOLERANCE, assert_logprobs
 
 IMAGE_TOKENS = ["<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>"]
+DELTA_NET = dict(
+    head_dim=tiny.HEAD,
+    layer_types=["linear_attention", "full_attention"] * 2,
+    linear_key_head_dim=16,
+    linear_value_head_dim=16,
+    linear_num_key_heads=1,
+    linear_num_value_heads=2,
+)
+DELTA_EXPERTS = tiny.EXPERTS | dict(shared_expert_intermediate_size=32)
+VISION_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+QWEN_VOCAB = tiny.VOCAB + len(VISION_TOKENS)
 
 
-def gated_delta_net():
-    return tiny.target(
-        "qwen3_5_text",
-        head_dim=tiny.HEAD,
-        layer_types=["linear_attention", "full_attention"] * 2,
-        linear_key_head_dim=16,
-        linear_value_head_dim=16,
-        linear_num_key_heads=1,
-        linear_num_value_heads=2,
+def gated_delta_net(kind="qwen3_5_text", **changes):
+    experts = {} if kind == "qwen3_5_text" else DELTA_EXPERTS
+    return tiny.target(kind, **DELTA_NET | experts | changes)
+
+
+def write_qwen3_5(path, kind):
+    import transformers
+
+    tiny.write_tokenizer(path)
+    names = ("image_token", "video_token", "vision_start_token", "vision_end_token")
+    special = dict(zip(names, VISION_TOKENS, strict=True))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path, extra_special_tokens=special)
+    tokenizer.save_pretrained(path)
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(text) for name, text in special.items()}
+    patches = dict(patch_size=4, temporal_patch_size=2)
+    pixels = patches | dict(merge_size=2, size=dict(shortest_edge=64, longest_edge=1024))
+    pixels |= dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    (path / "preprocessor_config.json").write_text(
+        json.dumps(pixels | dict(image_processor_type="Qwen2VLImageProcessor"))
     )
+    (path / "video_preprocessor_config.json").write_text(
+        json.dumps(pixels | dict(video_processor_type="Qwen3VLVideoProcessor"))
+    )
+
+    rope = dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.5)
+    rope |= dict(mrope_section=[3, 3, 2], mrope_interleaved=True)
+    text = tiny.TARGET | DELTA_NET | dict(vocab_size=QWEN_VOCAB, rope_parameters=rope)
+    vision = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=1)
+    config = transformers.Qwen3_5Config(
+        text_config=text | dict(mtp_num_hidden_layers=1),
+        vision_config=vision
+        | patches
+        | dict(out_hidden_size=tiny.WIDTH, num_position_embeddings=16),
+        **ids,
+    )
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    with tiny.seeded(kind, 0):
+        for name, parameter in model.named_parameters():
+            parameter.data = tiny.draw(name, parameter.shape)
+            if name.endswith("A_log"):  # a long memory, so that an error in a state lasts
+                parameter.data = torch.full_like(parameter, -3.0)
+    model.save_pretrained(path)
+
+    width, attention = tiny.WIDTH, model.model.language_model.layers[1]
+    shapes = {
+        f"mtp.layers.0.{name.removesuffix('.weight')}": parameter.shape
+        for name, parameter in attention.named_parameters()
+    }
+    shapes |= {
+        f"mtp.{n}": (width,) for n in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    tiny.add_weights(path, tiny.drawn(kind, shapes | {"mtp.fc": (width, 2 * width)}))
+
+
+def qwen3_5():
+    """The published architecture: a vision tower, M-RoPE and an MTP layer."""
+    return tiny.written(write_qwen3_5, "qwen3_5", {})
 
 
 def mamba2():
@@ -76,17 +135,18 @@ def lfm2_vl():
 
 
 @torch.no_grad()
-def assert_sees_image(output, text, image):
-    """As `assert_matches_transformers`, for a prompt to `lfm2_vl()`."""
+def assert_sees_image(output, text, image, target=None):
+    """As `assert_matches_transformers`, for a prompt with an image. The default is `lfm2_vl()`."""
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    inputs = AutoProcessor.from_pretrained(lfm2_vl())(
-        images=[image], text=text, return_tensors="pt"
-    )
+    target = target or lfm2_vl()
+    inputs = AutoProcessor.from_pretrained(target)(images=[image], text=text, return_tensors="pt")
     prompt, answer = inputs.pop("input_ids")[0].tolist(), output.outputs[0]
     assert prompt == output.prompt_token_ids
     del inputs["attention_mask"]
-    model = AutoModelForImageTextToText.from_pretrained(lfm2_vl(), dtype=torch.float32)
+    if (kinds := inputs.get("mm_token_type_ids")) is not None:
+        inputs["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(answer.token_ids)))
+    model = AutoModelForImageTextToText.from_pretrained(target, dtype=torch.float32)
     logits = model(torch.tensor([prompt + list(answer.token_ids)]), **inputs).logits
     rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     assert list(answer.token_ids) == rows.argmax(-1).tolist()

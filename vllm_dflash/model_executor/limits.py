@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm_dflash.model_executor import sizes
 from vllm_dflash.model_executor.attention import backends
 from vllm_dflash.model_executor.attention.target_cache import target_groups
+from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
 from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
 from vllm_dflash.model_executor.models.recurrence import recurrence_type
 from vllm_dflash.settings import Settings
@@ -23,6 +24,7 @@ logger = init_logger(f"vllm.{__name__}")
 # Past these, rows cost too much for a tree's unlikely drafts to pay. An explicit `tree` gets more.
 TREE_REQUESTS, TREE_TOKENS = 32, 512
 BUILT_IN_PROCESSORS = 3  # biases, penalties and bad words
+MODEL_STATES = DefaultModelState, MambaHybridModelState, ShortConvModelState, DeltaNetModelState
 
 
 def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
@@ -50,8 +52,8 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
             and not runner.use_aux_hidden_state_outputs
         ),
         "this model's inputs": (
-            type(state) not in (DefaultModelState, MambaHybridModelState, ShortConvModelState)
-            or getattr(state, "rope_state", None) is not None
+            type(state) not in MODEL_STATES
+            or (getattr(state, "rope_state", None) and not isinstance(state, DeltaNetModelState))
             or model.is_mm_prefix_lm
             or model.rswa_window is not None
         ),

@@ -144,6 +144,15 @@ def change_class(instance: Any, subclass: type) -> None:
     instance.__class__ = subclass
 
 
+def replace_delta_rule(layer: Any, subclass: Any) -> None:
+    """Sends every pass of a gated delta net through the subclass's `_forward_core`."""
+    core = inspect.signature(_expect(layer, "_forward_core", Callable))
+    if list(core.parameters) != list(inspect.signature(subclass._forward_core).parameters)[1:]:
+        raise _unknown(type(layer), "_forward_core")
+    _replace(layer, "enable_fused_gdn_spec_decode", False, bool)  # which would go round it
+    change_class(layer, subclass)
+
+
 def capture_metadata_with(builder: Any, build: Callable[[Any], Any]) -> None:
     _replace(builder, "build_for_cudagraph_capture", build, Callable)
 

@@ -20,6 +20,7 @@ from vllm_dflash.model_executor.fallback.sampler import MatchingSampler
 from vllm_dflash.model_executor.fallback.step import FallbackStep
 from vllm_dflash.model_executor.limits import find_limits
 from vllm_dflash.model_executor.messages import DraftTree, order_of
+from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
 from vllm_dflash.model_executor.models.mamba2 import adapt_builders
 from vllm_dflash.model_executor.output import PendingOutput
 from vllm_dflash.model_executor.parts import Parts, make_parts
@@ -56,6 +57,8 @@ class Runner(FallbackRunner):
         if isinstance(self.speculator, StandIn):
             self.speculator.listener = self
             self.parts = make_parts(self, self.speculator, self.settings)
+            if isinstance(self.model_state, DeltaNetModelState):
+                self.model_state.batch = self.parts.drafting.batch
             matching = MatchingSampler(self.sampler, self.speculative_config, self.device)
             patches.replace_part(self, "rejection_sampler", matching)
             patches.share_workspace_with_drafter(self)
@@ -115,6 +118,9 @@ class Runner(FallbackRunner):
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         self.order = order = order_of(scheduler_output)
         if order is None or not order.captured:
+            if order and isinstance(self.model_state, DeltaNetModelState):
+                drafting = len(scheduler_output.scheduled_spec_decode_tokens)
+                self.order = self.model_state.narrowed(order, drafting)
             return super().execute_model(scheduler_output, *args, **kwargs)
         assert self.step is not None and self.target is not None
         self.finish_requests(scheduler_output)
@@ -152,6 +158,8 @@ class Runner(FallbackRunner):
         self, scheduler_output: SchedulerOutput, state: BatchReqState, shape: Any, *args: Any
     ) -> InputBatch:
         """Only the fallback calls this."""
+        if isinstance(self.model_state, DeltaNetModelState):
+            self.model_state.expect(scheduler_output, self.req_states, state)
         replays = shape.cg_mode == CUDAGraphMode.FULL
         if replays and self.step and self.target and (recurrence := self.target.recurrence):
             batch = state.req_ids, state.idx_mapping_np, state.num_scheduled_tokens

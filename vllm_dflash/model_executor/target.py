@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_dflash.model_executor.attention.target_cache import TargetCache, target_groups
 from vllm_dflash.model_executor.lora import Adapters
+from vllm_dflash.model_executor.models.delta_net.mrope import Mrope
 from vllm_dflash.model_executor.models.recurrence import recurrence_type
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
@@ -30,6 +31,7 @@ class TargetModel(Target):
         self.cache = TargetCache(runner, batch, limits.tree_requests)
         kind = next(filter(None, map(recurrence_type, target_groups(runner))), None)
         self.recurrence = kind(runner, batch) if kind else None
+        self.mrope: Mrope | None = getattr(runner.model_state, "mrope", None)
         self.adapters = Adapters(runner, batch) if runner.lora_config else None
         # Whether each set of graphs has the LoRA kernels, for a batch with adapters and without.
         self.lora_cases = [False]
@@ -64,6 +66,8 @@ class TargetModel(Target):
 
     def prepare(self, rows: Rows, num_tokens: int, lora: bool) -> None:
         self.cache.locate(rows, num_tokens)
+        if self.mrope:
+            self.mrope.fill(rows, self.cache.batch, num_tokens)
         if self.adapters:
             self.adapters.select_for_tokens(rows.request[:num_tokens], lora)
         if self.runner.uses_inputs_embeds:  # a multimodal target takes embeddings, for text too
@@ -73,13 +77,13 @@ class TargetModel(Target):
         runner, num_tokens, embeds = self.runner, shape.num_tokens, None
         metadata = self.cache.metadata(rows, shape)
         if self.recurrence:
-            tree = shape.kernel is not Kernel.BACKEND
-            metadata |= self.recurrence.metadata(rows, num_tokens, tree)
+            metadata |= self.recurrence.metadata(rows, shape)
         if self.adapters:
             self.adapters.switch(shape.lora)
         if runner.uses_inputs_embeds:
             embeds = runner.model_state.dummy_inputs_embeds(num_tokens)
         takes_ids = embeds is None or requires_raw_input_tokens(runner.model)
+        positions = self.mrope.positions(num_tokens) if self.mrope else rows.positions[:num_tokens]
         capturing = torch.cuda.is_current_stream_capturing()
         with set_forward_context(
             metadata,
@@ -91,7 +95,7 @@ class TargetModel(Target):
         ):
             output = runner.model(
                 input_ids=rows.input_ids[:num_tokens] if takes_ids else None,
-                positions=rows.positions[:num_tokens],
+                positions=positions,
                 inputs_embeds=embeds,
                 intermediate_tensors=None,
             )

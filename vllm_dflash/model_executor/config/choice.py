@@ -42,7 +42,8 @@ class Chooser:
     def finders(self) -> list[Callable[[], Choice | None]]:
         """For a user who named no drafter, best first. Each raises if its drafter is unusable."""
         shipped = [partial(self._in_subfolder, name) for name in self.subfolders()]
-        return [*shipped, self._built_in, self._published]
+        # Qwen3.5 has both of the last two, and its publisher measures the published one as faster.
+        return [*shipped, self._published, self._built_in]
 
     def _fitting(self, model: str, named: bool = False) -> Drafter:
         trusted = named and self.target.trust_remote_code

@@ -5,6 +5,7 @@ from vllm.logger import init_logger
 
 from vllm_dflash.model_executor.config import loading, needs, refusals, resolve
 from vllm_dflash.model_executor.config.selection import confirm, selection_of
+from vllm_dflash.model_executor.models import delta_net
 from vllm_dflash.model_executor.sizes import choose_graph_sizes
 from vllm_dflash.options import METHOD
 from vllm_dflash.settings import ATTRIBUTE, Settings, settings_of
@@ -37,6 +38,7 @@ def finish(config: VllmConfig) -> None:
         from vllm_dflash.model_executor.models import lfm2
 
         lfm2.install(config.model_config)
+    delta_net.install(config)
     choose_graph_sizes(config)
 
 

@@ -10,6 +10,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_dflash.checkpoints import Drafter
 from vllm_dflash.checkpoints.layouts import EAGLE_INPUTS
 from vllm_dflash.model_executor.config import sources
+from vllm_dflash.model_executor.models import delta_net
 from vllm_dflash.options import MAX_DEPTH, METHOD
 
 WORKER = "vllm_dflash.model_executor.worker.Worker"
@@ -117,9 +118,11 @@ def _unusual(spec: SpeculativeConfig, drafter: Drafter, stock: type) -> str | No
         return "the drafter has chunked attention"
     if getattr(text, "hc_mult", None) or getattr(draft.hf_config, "hc_mult", None):
         return "the drafter has hyper-connections"
-    if not drafter.block and (target.uses_mrope or draft.uses_mrope):
+    reads_ids = delta_net.is_own_mtp(target, draft)
+    if not (drafter.block or reads_ids) and (target.uses_mrope or draft.uses_mrope):
         return "the drafter follows M-RoPE positions"
-    if target.supports_multimodal_inputs and (drafter.family == "mtp" or draft.is_multimodal_model):
+    embeds = drafter.family == "mtp" or draft.is_multimodal_model
+    if target.supports_multimodal_inputs and embeds and not reads_ids:
         return "the drafter reads multimodal embeddings"
     if draft.is_moe and spec.target_parallel_config.data_parallel_size > 1:
         return "the drafter's experts are spread over data-parallel ranks"

@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import (
 from vllm_dflash.model_executor.config import needs, refusals, resolve
 from vllm_dflash.model_executor.config.choice import Choice, Chooser
 from vllm_dflash.model_executor.config.speculator import normalising
+from vllm_dflash.model_executor.models import delta_net
 from vllm_dflash.options import METHOD, Options
 from vllm_dflash.settings import ATTRIBUTE
 
@@ -120,7 +121,7 @@ def _adopt(spec: SpeculativeConfig, choice: Choice) -> None:
     vars(spec).update(selection.given)  # undoes any drafter tried before
     target, asked = spec.target_model_config, spec.num_speculative_tokens
     depth = resolve.choose_depth(selection.options, drafter, asked)
-    hybrid = target.is_hybrid or target.is_attention_free
+    hybrid = (target.is_hybrid or target.is_attention_free) and not delta_net.fits(target)
     settings = resolve.resolve(selection.options, drafter, depth, asked=asked, hybrid=hybrid)
 
     spec.num_speculative_tokens = depth  # what vLLM checks the drafter against

@@ -8,10 +8,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
+from vllm_dflash.model_executor.models.delta_net.backend import DeltaNetBackend
+from vllm_dflash.model_executor.models.delta_net.recurrence import DeltaNetRecurrence
 from vllm_dflash.model_executor.models.lfm2.conv import ShortConvBackend
 from vllm_dflash.model_executor.models.lfm2.recurrence import ShortConvRecurrence
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
+from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 
 
 class Recurrence(Protocol):
@@ -28,7 +31,7 @@ class Recurrence(Protocol):
     ) -> None:
         """On the host, before a step's graphs. All but `scheduled` are in batch order."""
 
-    def metadata(self, rows: Rows, num_tokens: int, tree: bool) -> dict[str, Any]:
+    def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:
         """By layer, inside the forward graph."""
 
     def commit(self, rows: Rows, verdict: Verdict, num_reqs: int) -> None:
@@ -41,5 +44,12 @@ class Recurrence(Protocol):
         """
 
 
+class _ShortConv(ShortConvRecurrence):
+    def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:  # type: ignore[override]
+        return super().metadata(rows, shape.num_tokens, shape.kernel is not Kernel.BACKEND)
+
+
 def recurrence_type(group: AttentionGroup) -> type[Recurrence] | None:
-    return ShortConvRecurrence if group.backend is ShortConvBackend else None
+    if group.backend is DeltaNetBackend:
+        return DeltaNetRecurrence
+    return _ShortConv if group.backend is ShortConvBackend else None

@@ -200,6 +200,7 @@ def delta_rule(
     num_tokens, max_num_reqs = len(mixed), len(routes.first)
     units = current_platform.num_compute_units(mixed.device.index)
     share = triton.next_power_of_2(triton.cdiv(sizes.channels, sizes.parts))
+    stages = 2 if mixed.element_size() == 2 else 1  # as many chunks as fit shared memory
     for is_wide, rows in enumerate(tiling):
         if not rows:
             continue
@@ -213,5 +214,5 @@ def delta_rule(
         )  # fmt: skip
         _apply[(min(chunks * sizes.parts, appliers * units),)](
             out, mixed, solved, inputs, inputs.stride(0), pages, kept, routes, routes.blocks[group],
-            lines, *sizes, rows, is_wide, sizes.part, share, num_warps=4, num_stages=2,
+            lines, *sizes, rows, is_wide, sizes.part, share, num_warps=4, num_stages=stages,
         )  # fmt: skip
