@@ -190,9 +190,9 @@ def test_classes_are_stock_under_other_methods(llm):
 
 
 def start_mtp():
-    limits = dict(limit_mm_per_prompt={"image": 1, "video": 0}, long_prefill_token_threshold=24)
+    limits = dict(limit_mm_per_prompt={"image": 1, "video": 0}, max_num_batched_tokens=80)
     return start(
-        models.qwen3_5(), options={"tree": 7}, enable_prefix_caching=True, **limits | SMALL
+        models.qwen3_5(), options={"tree": 7}, enable_prefix_caching=True, **SIZES | limits
     )
 
 
@@ -210,20 +210,21 @@ def test_the_mtp_layer_drafts_trees(llm):
 
 @pytest.mark.slow
 @mtp
-def test_decoding_after_an_image_is_captured(llm):
+def test_only_the_step_that_reads_an_image_takes_the_fallback(llm):
     from PIL import Image
 
     policy = randomize(llm)
     worker(llm).speculation_summary()
     image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (24, 32, 3), dtype="uint8"))
-    text = "See <|vision_start|><|image_pad|><|vision_end|>" + "0123456789" * 3
+    text = "0123456789" * 7 + "<|vision_start|><|image_pad|><|vision_end|>" + "0123456789" * 7
     prompt = {"prompt": text, "multi_modal_data": {"image": image}}
     (output,) = llm.generate(prompt, greedy(), use_tqdm=False)
     models.assert_sees_image(output, text, image, models.qwen3_5())
     assert worker(llm).model_runner.target.mrope.host[1].min() < 0
     assert any(any(step.accepted) for step in policy.outcomes)
-    plans = worker(llm).speculation_summary()["plans"]
-    assert all(plan["captured"] for plan in plans if not plan["prefill"])
+    summary = worker(llm).speculation_summary()
+    assert len(output.prompt_token_ids) > 2 * BLOCK  # chunks of text on either side
+    assert summary["steps"] - summary["captured"] == 1
 
 
 @pytest.mark.slow

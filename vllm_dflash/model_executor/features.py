@@ -14,6 +14,7 @@ _SERVED = {
     "include_stop_str_in_output", "output_kind", "stream_interval", "skip_clone",
     "output_text_buffer_length", "extra_args", "skip_reading_prefix_cache", "repetition_detection",
 }  # fmt: skip
+_MEDIA = "multimodal inputs"
 _PROMPT_ONLY = ("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start")
 _DEFAULTS = {
     name: getattr(SamplingParams(), name)
@@ -33,9 +34,16 @@ def decoding_obstacle(request: Request) -> str | None:
 
 def prompt_obstacle(request: Request) -> str | None:
     """What keeps the steps that read this request's prompt off the captured step."""
-    if request.mm_features:
-        return "multimodal inputs"
     if request.prompt_embeds is not None:
         return "embeddings"
     params = request.sampling_params
-    return next((name for name in _PROMPT_ONLY if getattr(params, name, None) is not None), None)
+    asked = (name for name in _PROMPT_ONLY if getattr(params, name, None) is not None)
+    return next(asked, _MEDIA if request.mm_features else None)
+
+
+def is_plain_text(request: Request, num_tokens: int) -> bool:
+    """Whether media are this prompt's only obstacle, and its next tokens are not among them."""
+    start, spans = request.num_computed_tokens, (f.mm_position for f in request.mm_features)
+    return prompt_obstacle(request) == _MEDIA and not any(
+        span.offset < start + num_tokens and start < span.offset + span.length for span in spans
+    )

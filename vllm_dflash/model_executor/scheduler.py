@@ -15,7 +15,7 @@ from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_dflash.model_executor import patches
-from vllm_dflash.model_executor.features import decoding_obstacle, prompt_obstacle
+from vllm_dflash.model_executor.features import decoding_obstacle, is_plain_text, prompt_obstacle
 from vllm_dflash.model_executor.grammars import Grammars
 from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
 from vllm_dflash.model_executor.metrics import StepStats
@@ -156,7 +156,11 @@ class Scheduler(scheduler.Scheduler):
         if captured and self.prompts_on_fallback:
             new = {request.req_id for request in output.scheduled_new_reqs}
             reading = self.prompts_on_fallback.intersection(scheduled)
-            captured = not any(r in new or self.requests[r].is_prefill_chunk for r in reading)
+            captured = not output.scheduled_encoder_inputs and all(
+                is_plain_text(self.requests[r], scheduled[r])
+                for r in reading
+                if r in new or self.requests[r].is_prefill_chunk
+            )
         crowded = self.plan.tree and len(scheduled) > limits.tree_requests
         load = self._load(prefill, crowded or not captured)
         plan = Plan(rows=len(self.decoding)) if self.squeezed else policy.fit(self.plan, load)

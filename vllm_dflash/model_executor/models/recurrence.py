@@ -14,7 +14,7 @@ from vllm_dflash.model_executor.models.lfm2.conv import ShortConvBackend
 from vllm_dflash.model_executor.models.lfm2.recurrence import ShortConvRecurrence
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
-from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
+from vllm_dflash.spec_decode.step.interfaces import Shape
 
 
 class Recurrence(Protocol):
@@ -44,12 +44,7 @@ class Recurrence(Protocol):
         """
 
 
-class _ShortConv(ShortConvRecurrence):
-    def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:  # type: ignore[override]
-        return super().metadata(rows, shape.num_tokens, shape.kernel is not Kernel.BACKEND)
-
-
 def recurrence_type(group: AttentionGroup) -> type[Recurrence] | None:
     if group.backend is DeltaNetBackend:
         return DeltaNetRecurrence
-    return _ShortConv if group.backend is ShortConvBackend else None
+    return ShortConvRecurrence if group.backend is ShortConvBackend else None

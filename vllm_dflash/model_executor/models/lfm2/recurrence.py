@@ -18,6 +18,7 @@ from vllm_dflash.spec_decode.buffers import Rows, Verdict
 from vllm_dflash.spec_decode.kernels.short_conv import Ancestry, States, trace_ancestry
 from vllm_dflash.spec_decode.kernels.short_conv_commit import Layers, commit_states
 from vllm_dflash.spec_decode.nodes import NODES
+from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 
 
 class ShortConvRecurrence:
@@ -79,8 +80,9 @@ class ShortConvRecurrence:
         if stale or self.has_checkpoints:
             async_tensor_h2d(found, out=self.checkpoints)
 
-    def metadata(self, rows: Rows, num_tokens: int, tree: bool) -> dict[str, Any]:
-        ancestry = self.ancestry
+    def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:
+        ancestry, num_tokens = self.ancestry, shape.num_tokens
+        tree = shape.kernel is not Kernel.BACKEND
         parents = rows.source if tree else None  # the fallback lays out none
         batch = self.batch.idx_mapping[: self.batch.max_num_reqs], rows.query_start_loc
         trace_ancestry(ancestry, self.states, *batch, rows.positions[:num_tokens], parents)
