@@ -72,3 +72,19 @@ def test_given_widths_are_chosen_among():
     low, high = world.run(Phase(1, 150), Phase(256, 150))
     assert {plan.rows for plan in low.plans(100)} == {6}
     assert {plan.rows for plan in high.plans(100)} == {512}
+
+
+@pytest.mark.parametrize("accept", [0.62, USELESS])
+def test_masks_on_two_cores_cost_little_even_at_first(accept):
+    world, phase = World(TREES), Phase(32, 180, accept, prefills=0.3, cores=2)
+    _, run = world.run(replace(phase, cores=16), phase)
+    _, loads, tokens, ms = zip(*run.steps, strict=True)
+    plain = [world.worth(phase, Plan(rows=len(load.requests)), load) for load in loads]
+    plain_tokens, plain_ms = map(sum, zip(*plain, strict=True))
+    assert sum(tokens) / sum(ms) > 0.97 * plain_tokens / plain_ms
+
+
+def test_within_10_percent_of_the_oracle_under_grammars():
+    """Wall times, which price the masks, are noisier than the device's."""
+    runs = World(TREES).run(*[Phase(n, cores=cores) for n in (1, 32) for cores in (0, 16, 2)])
+    assert min(run.score(200) for run in runs) > 0.9

@@ -20,6 +20,7 @@ TREES = replace(CHAINS, reach=15, copy=True, tree_nodes=47, tree_requests=32, tr
 UNIFORM = replace(CHAINS, token_sizes=())
 BANK = 1024  # drafts are drawn from this many requests' worth
 TOKEN_MS = 0.0125  # of arithmetic
+MASK_MS = 0.25  # on one core
 
 
 def dense(tokens):
@@ -41,6 +42,7 @@ class Phase:
     trained_to: float = math.inf  # the drafter fails if it sees more context
     needs: int = 0  # the drafter does badly if it sees less
     slowdown: float = 1
+    cores: int = 0  # if set, every request has a grammar
 
 
 @cache
@@ -103,7 +105,13 @@ class World:
         return (draft + 0.15 * plan.tree) * phase.slowdown, verify * phase.slowdown
 
     def step_ms(self, phase, plan, load):
-        device = sum(self.device_ms(phase, plan, load))
+        draft, verify = self.device_ms(phase, plan, load)
+        if phase.cores:  # masks are made during the verify, and the rest between steps
+            masks, prompt = plan.rows * (MASK_MS / phase.cores + 0.01), TOKEN_MS * load.prefill
+            return max(draft, self.host_ms + 0.06 * len(load.requests)) + max(
+                verify, masks + prompt
+            )
+        device = draft + verify
         host = self.host_ms + 0.01 * len(load.requests) + self.drafter_host_ms * (plan.depth > 0)
         return max(device, host) if self.overlap else device + host
 
@@ -194,6 +202,8 @@ class World:
                 if rng.random() < phase.prefills:
                     prefill, ids = 50 + 37 * int(rng.integers(8)), names[1:]
                 load = Load(ids, len(ids) * phase.context)
+                if phase.cores:
+                    load = replace(load, grammars=len(ids), mask_threads=phase.cores)
                 plan = policy.plan(load)
                 load = replace(load, prefill=prefill)
                 plan = policy.fit(plan, load)

@@ -15,13 +15,17 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from vllm_dflash.model_executor.messages import DraftTree, TreeMasks
 from vllm_dflash.model_executor.tree_walks import paths_of, walk, walk_natively, walk_part
+from vllm_dflash.spec_decode.policy.plan import MASK_THREADS
 
 Job = Callable[[], object]
 
-MAX_THREADS = 16
 MAX_PARTS, PART_NODES = 8, 4  # with cores to spare, a tree is cut into parts of at least this size
 KEPT_SPELLINGS = 4096
 ROOT_ALONE = DraftTree([0], [0])
+
+
+def mask_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), MASK_THREADS)
 
 
 class Grammars:
@@ -29,7 +33,7 @@ class Grammars:
         self.manager = manager
         self.buffers = [torch.empty(0, -(-vocab_size // 32), dtype=torch.int32, device="cpu")] * 2
         self.special: frozenset[int] | None = None  # tokens that spell no text
-        self.threads = ThreadPoolExecutor(MAX_THREADS - 1, "dflash-masks")
+        self.threads = ThreadPoolExecutor(MASK_THREADS - 1, "dflash-masks")
         self.spellings: dict[str, list[int]] = {}
 
     def forced_text(self, request: Request) -> list[int]:
@@ -58,7 +62,7 @@ class Grammars:
         own = [trees.get(req_id, ROOT_ALONE) for req_id in req_ids]
         own = [DraftTree(tree.tokens[:most], tree.parents[:most]) for tree in own]
         sizes = [len(tree.tokens) for tree in own]
-        bits, cores = self._lines(sum(sizes)), min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        bits, cores = self._lines(sum(sizes)), mask_threads()
         each = min(cores // max(len(requests), 1), MAX_PARTS)
         work = sorted(zip(requests, own, bits.split(sizes), strict=True), key=lambda w: len(w[2]))
         self._share([job for one in work for job in self._jobs(*one, each)], cores)

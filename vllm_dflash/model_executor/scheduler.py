@@ -16,7 +16,7 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.features import decoding_obstacle, is_plain_text, prompt_obstacle
-from vllm_dflash.model_executor.grammars import Grammars
+from vllm_dflash.model_executor.grammars import Grammars, mask_threads
 from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
 from vllm_dflash.model_executor.metrics import StepStats
 from vllm_dflash.settings import settings_of
@@ -96,7 +96,9 @@ class Scheduler(scheduler.Scheduler):
         ids = [request.request_id for request in self.decoding]
         context = sum([request.num_computed_tokens for request in self.decoding])
         uniform = uniform or not self.on_fallback.isdisjoint(ids)
-        return Load(ids, context, prefill, uniform, len(self.with_grammar.intersection(ids)))
+        if grammars := len(self.with_grammar.intersection(ids)):
+            return Load(ids, context, prefill, uniform, grammars, mask_threads())
+        return Load(ids, context, prefill, uniform)
 
     def _reserve(self) -> None:
         """Give each decoding request a placeholder for every draft that it may accept."""

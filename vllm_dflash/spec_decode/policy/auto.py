@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_dflash.spec_decode.policy.acceptance import Acceptance
-from vllm_dflash.spec_decode.policy.cost import Costs, Path, masked_share
+from vllm_dflash.spec_decode.policy.cost import Costs, Path, mask_load
 from vllm_dflash.spec_decode.policy.menu import PLAIN, Menu, Way
 from vllm_dflash.spec_decode.policy.outlook import Offer, Outlook
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Mode, Outcome, Plan
@@ -63,7 +63,7 @@ class AutoPolicy:
         if not (requests := len(load.requests)):
             return Plan(window=self.windows.best)
         self.now += 1
-        outlook, masked = self.outlook, masked_share(load)
+        outlook, masked = self.outlook, mask_load(load)
         if (
             outlook is None
             or self.now >= self.due

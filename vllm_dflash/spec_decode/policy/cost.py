@@ -9,7 +9,7 @@ import numpy as np
 
 from vllm_dflash.spec_decode.policy.host import HostTime
 from vllm_dflash.spec_decode.policy.menu import Way
-from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome
+from vllm_dflash.spec_decode.policy.plan import MASK_THREADS, Limits, Load, Outcome
 from vllm_dflash.spec_decode.policy.shapes import is_ragged, pad
 from vllm_dflash.spec_decode.policy.surface import Surface
 
@@ -17,7 +17,7 @@ from vllm_dflash.spec_decode.policy.surface import Surface
 # take as long as reading the weights.
 RIDGE_TOKENS = 300
 RIDGE_CONTEXT = 50_000
-MASK_TOKENS = 2  # a first guess at the cost of a row's mask, in tokens of arithmetic
+MASK_TOKENS = 2  # a first guess at the cost of a row's mask on all threads, in tokens of arithmetic
 TREE_FANOUT = 4  # a guess at the rows per request in each pass of a tree drafted depth by depth
 
 
@@ -35,9 +35,15 @@ class Path(IntEnum):
         return Path.MIXED if load.prefill else Path.UNIFORM
 
 
-def masked_share(load: Load) -> float:
-    """0 if no request has a grammar, else from 1/4 to 1 in eighths, by the share that do."""
-    return load.grammars and max(math.ceil(8 * load.grammars / len(load.requests)), 2) / 8
+def mask_load(load: Load) -> float:
+    """How much a row's mask weighs: 1 if every request has a grammar, and no thread is lacking."""
+    share = load.grammars and max(math.ceil(8 * load.grammars / len(load.requests)), 2) / 8
+    return share * MASK_THREADS / load.mask_threads
+
+
+def as_rows(prefill: int, masked: float) -> int:
+    """The rows that cost as much as these prompt tokens, which need no masks."""
+    return round(prefill / (1 + MASK_TOKENS * masked))
 
 
 def _place(tokens: float, requests: int, context: int, tree: bool) -> list[float]:
@@ -61,7 +67,8 @@ class Costs:
         plan, load, limits = outcome.plan, outcome.load, self.limits
         requests, path, way = len(load.requests), Path.of(limits, load), Way.of(plan)
         rows = requests + sum(outcome.verified) if limits.lagged else plan.rows
-        tokens = rows + load.prefill
+        masked = mask_load(load)
+        tokens = rows + as_rows(load.prefill, masked)
         if path is Path.RAGGED:
             tokens = pad(limits.token_sizes, tokens)
         device = outcome.draft_ms + outcome.verify_ms
@@ -69,12 +76,13 @@ class Costs:
             place, guess = self._draft_point(way, requests, load.context, plan.window)
             self.drafts.add(place, outcome.draft_ms / guess, now)
         # Copying is too cheap for a model of its own, so it counts as part of the verify.
-        ms, masked = outcome.verify_ms if way.depth else device, masked_share(load)
+        ms = outcome.verify_ms if way.depth else device
         if masked and outcome.wall_ms is not None:
             # Host and device wait for each other, and the host works for every row: count it all.
             ms += max(outcome.wall_ms - device, 0)
         place = self._verify_place(way, path, tokens, requests, load.context, masked)
-        self.verifies.add(place, ms / self._verify_guess(tokens, load.context, masked), now)
+        guess = self._verify_guess(tokens, load.context, masked)
+        self.verifies.add(place, ms / guess, now)
         if outcome.wall_ms is not None and not masked:
             self.host.add(self.host_key(way, path, requests), device, outcome.wall_ms)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_dflash.spec_decode.policy.cost import Costs, Path
+from vllm_dflash.spec_decode.policy.cost import Costs, Path, as_rows
 from vllm_dflash.spec_decode.policy.menu import PLAIN, Menu, Way
 
 STICKY = 1.005  # the favour shown to the rows in use
@@ -66,9 +66,9 @@ class Outlook:
         if not (rows := self._rows(way, path, requests, prefill, widest)):
             return None
         counts = np.array(rows)
-        if prefill:
+        if prefill := as_rows(prefill, self.masked):
             grid, ms, _ = self._table(way, path)
-            totals = counts[:, None] + prefills
+            totals = counts[:, None] + [as_rows(each, self.masked) for each in prefills]
             if path is Path.RAGGED and not way.depth:  # little or nothing to fill the padding with
                 totals = grid.take(grid.searchsorted(totals), mode="clip")
             ms = np.array([np.interp(totals, grid, times).mean(1) for times in ms])
@@ -99,7 +99,7 @@ class Outlook:
             return None
         rows = rows[min(bisect_left(rows, requests + least), len(rows) - 1) :]
         counts = np.array(rows)
-        ms = self._ms(way, path, counts + prefill)
+        ms = self._ms(way, path, counts + as_rows(prefill, self.masked))
         tokens = self._tokens(way, path, counts / requests)
         index = (tokens - price * ms[1]).argmax()
         return _offer(way, path, requests, widest, rows[index], tokens[index], ms[:, index])

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+MASK_THREADS = 16  # at most
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -43,6 +45,7 @@ class Load:
     prefill: int = 0  # the step's other tokens; 0 until it has been scheduled
     uniform: bool = False  # this step takes only chains of one width
     grammars: int = 0  # of those requests, the ones whose rows each need a mask from the host
+    mask_threads: int = MASK_THREADS  # that make those masks
 
 
 @dataclass(frozen=True, slots=True)
