@@ -1,5 +1,6 @@
 """Chooses the device before any test imports vLLM. See `tests/support/__init__.py`."""
 
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -34,7 +35,8 @@ def pytest_configure(config):
 
 
 def pytest_report_header():
-    return f"device: {'the emulator' if emulator.enabled() else 'a real GPU'}"
+    device = "the emulator" if emulator.enabled() else "a real GPU"
+    return f"device: {device}; vLLM {importlib.metadata.version('vllm')}"
 
 
 def pytest_runtest_setup(item):

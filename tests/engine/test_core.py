@@ -43,6 +43,7 @@ def every_plan_replays_graphs(llm, target="qwen3"):
     assert any(step.plan.tree for step in steps)
 
 
+@pytest.mark.oldest_vllm
 @forked
 def test_dspark_under_auto_with_every_feature(plain):
     llm = launch("qwen3", "dspark", compiled=True, enable_prefix_caching=True, **GRAMMARS)

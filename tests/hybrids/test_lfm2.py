@@ -37,6 +37,7 @@ captured = shared_engine("lfm2", "dspark", enable_prefix_caching=True, **TREES)
 
 
 @pytest.mark.gpu
+@pytest.mark.oldest_vllm
 @captured
 def test_chains_and_trees_replay_graphs_and_feed_the_prefix_cache(llm):
     outputs, steps = change_plans(llm, "lfm2", tokens=24)
@@ -47,6 +48,7 @@ def test_chains_and_trees_replay_graphs_and_feed_the_prefix_cache(llm):
     resume_from_cache(llm, "lfm2", outputs)
 
 
+@pytest.mark.oldest_vllm
 @captured
 @pytest.mark.parametrize("params", [{}, ON_FALLBACK], ids=["captured", "fallback"])
 def test_graphs_save_the_checkpoint_inside_a_prompt(llm, params):
