@@ -11,6 +11,8 @@ import pytest
 from tests.contract.audit import Audit
 from tests.contract.hints import GPU, HINTS
 
+pytestmark = pytest.mark.oldest_vllm
+
 # Changes that a release might make: the module, its old and new text, and what we must be told.
 CHANGES = {
     "an imported name goes": (
