@@ -76,8 +76,8 @@ DRAFTER = SHARED | {
 ENGINES = {
     "stock 7, replayssm": ("dflash", 7, 4.5, [(32, 8)]),
     "ours": ("dflash_adaptive", 15, 13, [(1, 32), (1, 16), (32, 16), (32, 8), (128, 1)]),
-    "plain": (None, 0, 9, [(1, 1), (32, 1), (128, 1)]),
-    "stock 15": ("dflash", 15, 35, [(1, 16), (32, 16)]),
+    "plain": (None, 0, 10, [(1, 1), (32, 1), (128, 1)]),
+    "stock 15": ("dflash", 15, 38, [(1, 16), (32, 16)]),
 }
 LATE = ("plain", "stock 15")  # these start too, but get their caches once the others have gone
 # A row of the table: our figure, whose it is divided by and which, and the bound on that ratio.

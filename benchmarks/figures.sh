@@ -30,8 +30,8 @@ rig() {
 
 # The sampling that Qwen's model cards advise.
 sampled() {
-    rig wide/target wide/dspark --temperature 0.7 --top-p 0.8 --top-k 20 "$@" \
-        --contenders plain stock-3-fullgraph-topk ours stock-adaptive-topk stock-7-fullgraph-topk
+    rig wide/target wide/dspark --temperature 0.7 --top-p 0.8 --top-k 20 \
+        --contenders plain stock-3-fullgraph-topk ours stock-{adaptive,7-fullgraph}-topk "$@"
 }
 
 case $suite in
@@ -108,11 +108,12 @@ requests) # without disable_any_whitespace, this target can pad its JSON for eve
         --only stock-adaptive-topk=1,sampled,penalty,schema@32,schema-1-in-16 \
         --only stock-7-fullgraph-topk=1,sampled@32,penalty@32
     ;;
-lora)
+lora) # vLLM refuses adaptive verification with LoRA
     sampled --clients 1 32 --kv-cache-gb 2 \
         --lora a=wide/adapters/a --lora b=wide/adapters/b \
         --lora c=wide/adapters/c --lora d=wide/adapters/d \
-        --traffic 'lora={"adapters": ["a", "b", "c", "d"]}'
+        --traffic 'lora={"adapters": ["a", "b", "c", "d"]}' \
+        --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
     ;;
 lfm2)
     bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
