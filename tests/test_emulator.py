@@ -99,6 +99,26 @@ def test_kernel_that_leaves_its_tensor_fails(device, access, shift):
     assert memory[1] == memory[6] == 0
 
 
+@pytest.mark.parametrize("left", [torch.int32, torch.int64, torch.float32])
+@pytest.mark.parametrize("right", [torch.int32, torch.int64, torch.float32, torch.bool])
+def test_operators_match_torch_both_at_first_and_by_their_shortcut(device, left, right):
+    @triton.jit
+    def mix(out, flags, x, y):
+        rows, columns = tl.arange(0, 4)[:, None], tl.arange(0, 2)[None, :]
+        a, b = tl.load(x + rows), tl.load(y + columns)
+        tl.store(out + rows * 2 + columns, (a + b) * a - tl.load(y) - 3)
+        tl.store(flags + rows * 2 + columns, ((a < b) | (a == 7)) ^ ((a >= 1) & (a != b)))
+
+    a, b = torch.tensor([[0], [-1], [7], [2**20]]).to(left), torch.tensor([-7, 1]).to(right)
+    numbers = b.to(left) if right is torch.bool else b
+    want = (a + numbers) * a - numbers[0] - 3  # wraps round in 32 bits
+    for _ in range(2):
+        out, flags = torch.empty_like(want), torch.empty(4, 2, dtype=torch.bool)
+        mix[(1,)](out, flags, a, b)
+        assert out.equal(want)
+        assert flags.equal(((a < numbers) | (a == 7)) ^ ((a >= 1) & (a != numbers)))
+
+
 def run_python(tmp_path, source, **variables):
     """Run a script with none of the settings that the emulator gave this process."""
     ours = (emulator.VARIABLE, "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")

@@ -97,7 +97,7 @@ MENTIONED = {
 FOREIGN_BASES = {"BaseModel": "pydantic", "Enum": "enum", "Logger": "logging", "Module": "torch.nn"}
 
 # Members that we add to vLLM's objects, and the parameter that a layer registers as it is built.
-NOT_THEIRS = {"gate", "joint_proj", "stock", "weight"}
+NOT_THEIRS = {"gate", "joint_proj", "mrope", "stock", "weight"}
 
 # Where an override has its own name for a parameter, which vLLM passes by position.
 RENAMED = {

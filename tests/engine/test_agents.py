@@ -144,7 +144,7 @@ def plain(backend):
 @pytest.mark.parametrize(
     ("backend", "is_async"),
     [
-        ("guidance", False),
+        pytest.param("guidance", False, marks=pytest.mark.oldest_vllm),
         pytest.param("guidance", True, marks=pytest.mark.slow),
         pytest.param("xgrammar", False, marks=pytest.mark.slow),
     ],

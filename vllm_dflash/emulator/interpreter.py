@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 
+from vllm_dflash.emulator import arithmetic
 from vllm_dflash.emulator.graph import kernel
 
 
@@ -78,6 +79,7 @@ def install() -> None:
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch(function)
+            arithmetic.install()
         return interpreter._LangPatchScope()
 
     def run(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -40,11 +40,13 @@ class DeltaNetTarget:
     # vLLM sizes its blocks from these two.
 
     @classmethod
-    def get_mamba_state_shape_from_config(cls, config: VllmConfig) -> tuple[tuple[int, ...], ...]:
+    def get_mamba_state_shape_from_config(
+        cls, vllm_config: VllmConfig
+    ) -> tuple[tuple[int, ...], ...]:
         stock = cls.stock.get_mamba_state_shape_from_config
-        return page_shapes(config) if is_served(config) else stock(config)
+        return page_shapes(vllm_config) if is_served(vllm_config) else stock(vllm_config)
 
     @classmethod
-    def get_mamba_state_dtype_from_config(cls, config: VllmConfig) -> tuple[torch.dtype, ...]:
+    def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype, ...]:
         stock = cls.stock.get_mamba_state_dtype_from_config
-        return page_dtypes(config) if is_served(config) else stock(config)
+        return page_dtypes(vllm_config) if is_served(vllm_config) else stock(vllm_config)
