@@ -41,6 +41,7 @@ def test_reference_rejects_a_wrong_token_and_a_wrong_logprob(llm):
         assert_matches_transformers([output], "qwen3")
 
 
+@pytest.mark.slow
 @forked
 def test_two_tensor_parallel_ranks_replay_graphs():
     llm = start("qwen3", method=None, tensor_parallel_size=2)

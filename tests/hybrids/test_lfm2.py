@@ -64,6 +64,7 @@ def test_preemption(llm):
     run_out_of_blocks(llm, "lfm2")
 
 
+@pytest.mark.slow
 @forked
 def test_experts_with_rows_and_blocks_above_256():
     from vllm.v1.worker import gpu_worker
@@ -80,6 +81,7 @@ def test_experts_with_rows_and_blocks_above_256():
     run_out_of_blocks(llm, "lfm2_moe")
 
 
+@pytest.mark.slow
 @forked
 def test_eagle_on_a_longer_convolution_with_a_bias():
     longer = target("lfm2", conv_L_cache=4, conv_bias=True)
@@ -91,6 +93,7 @@ def test_eagle_on_a_longer_convolution_with_a_bias():
     resume_from_cache(llm, longer, outputs)
 
 
+@pytest.mark.slow
 @forked
 def test_taps_survive_vllms_compiler():
     from vllm.platforms import current_platform
@@ -209,6 +212,7 @@ def test_output_is_wrong_if_the_fallback_ignores_acceptance(llm):
         change_plans(llm, "lfm2", seed=1, lengths=(1, 13))
 
 
+@pytest.mark.slow
 @forked
 def test_image():
     from PIL import Image

@@ -2,9 +2,12 @@
 
 import os
 
+import pytest
+
 from tests.support import assert_matches_transformers, forked, generate, speculation, start, worker
 
 
+@pytest.mark.slow
 @forked
 def test_batch_invariance_verifies_chains_on_the_fallback():
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
