@@ -1,6 +1,7 @@
 """The command line: dispatch, errors and the demo."""
 
 import contextlib
+import importlib.metadata
 import io
 import re
 import subprocess
@@ -28,6 +29,13 @@ def test_bad_usage_exits_with_2(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(argv)
     assert "usage: vllm-dflash" in capsys.readouterr().err
+
+
+def test_version_names_ours_and_vllms(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    ours, vllms = map(importlib.metadata.version, ("vllm-dflash", "vllm"))
+    assert capsys.readouterr().out == f"vllm-dflash {ours} (vLLM {vllms})\n"
 
 
 def test_bad_value_is_one_line(capsys):
