@@ -3,14 +3,28 @@
 import json
 import math
 import re
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from tests.support import ON_FALLBACK, forked, generate, prompts, scheduler, shared_engine, start
+from tests.engine.steps import chain, following, random_plans
+from tests.support import (
+    ON_FALLBACK,
+    forked,
+    generate,
+    greedy,
+    prompts,
+    scheduler,
+    shared_engine,
+    start,
+    worker,
+)
 from tests.support.logs import logged
 from tests.support.plans import randomize
 from tests.support.tiny import LIVE
+from vllm_dflash.spec_decode.policy.plan import Plan
 
 ROOT = Path(__file__).parents[2]
 SMALL = dict(max_num_seqs=2, max_num_batched_tokens=32)
@@ -21,6 +35,8 @@ engine = shared_engine(
     options={"tree": 7},
     spec={"num_speculative_tokens": 3},
     compilation_config={"prefill_cudagraph_capture_token_sizes": [4, 16]},
+    cudagraph_metrics=True,
+    per_request_spec_decode_metrics="detailed",
     **SMALL,
 )
 
@@ -33,6 +49,8 @@ def readings(llm):
             name, position = match[1], metric.labels.get("position")
             if hasattr(metric, "values"):
                 found |= {(name, at): value for at, value in enumerate(metric.values)}
+            elif reason := metric.labels.get("reason"):
+                found[name, reason] = metric.value
             else:
                 found[(name, int(position)) if position else name] = metric.value
     return found
@@ -115,6 +133,78 @@ def test_fallback_steps_are_counted_and_so_are_their_missed_graphs(llm):
     generate(llm, prompts(2, 60), max_tokens=6, **ON_FALLBACK)  # decodes beside a prefill
     got = changes(llm, before)
     assert got["steps"] == got["steps_general"] > got["steps_missed_graph"] > 0
+    assert reasons(got) == {"sampling_field": got["steps"]}
+
+
+def reasons(got):
+    counted = {key: count for key, count in got.items() if count and key[0] == "fallback_steps"}
+    assert sum(counted.values()) == got["steps_general"]
+    return {reason: count for (_, reason), count in counted.items()}
+
+
+@engine
+@pytest.mark.parametrize(
+    "reason, length, fields",
+    [("too_many_tokens", 60, {}), ("prompt_logprobs", 40, {"prompt_logprobs": 0})],
+)
+def test_a_prompt_that_takes_the_fallback_is_counted_by_its_reason(llm, reason, length, fields):
+    generate(llm, prompts(2), max_tokens=1)
+    before = readings(llm)
+    with following(llm, Plan()) as steps:
+        generate(llm, prompts(2, length), [greedy(max_tokens=5), greedy(max_tokens=1, **fields)])
+    beside = [step for step in steps if step.requests and not step.captured]
+    assert reasons(changes(llm, before)) == {reason: len(beside)} and steps[-1].captured
+
+
+@engine
+def test_a_requests_own_metrics_agree_with_the_engines(llm):
+    generate(llm, prompts(2), max_tokens=1)
+    before = readings(llm)
+    with following(llm, Plan(width=4, copy=True), chain(llm)) as steps:
+        (output,) = generate(llm, prompts(5), max_tokens=10)
+    own, got = output.outputs[0].spec_decode_metrics, changes(llm, before)
+    assert any(step.plan.copy and step.verified == [0] for step in steps)  # nothing to copy
+    assert sum(own.histogram) == len(own.per_step_drafted) == got["drafts"] > 0
+    assert own.num_draft_tokens == got["draft_tokens"]
+    assert sum(own.per_step_accepted) == got["accepted_tokens"]
+
+
+@engine
+def test_cudagraph_metrics_show_the_graphs_that_were_replayed(llm):
+    generate(llm, prompts(2), max_tokens=1)
+    llm.llm_engine.do_log_stats()
+    llm.llm_engine._last_log_time = math.inf
+    step, ran = worker(llm).model_runner.step, Counter()
+
+    def noting(work, forward=step.forward):
+        shape, tokens = forward(work), int(work.num_fixed.sum()) + work.budget
+        ran[str(tokens), str(shape.num_tokens)] += 1
+        return shape
+
+    with random_plans(llm), mock.patch.object(step, "forward", noting):
+        generate(llm, prompts(3, 6), max_tokens=8)
+        generate(llm, prompts(2), max_tokens=1)  # finishes any step that was left in flight
+    with logged("Runtime Mode") as tables:
+        llm.llm_engine.do_log_stats()
+    rows = re.findall(r"\| (\d+) +\| (\d+) +\| \d+ +\| FULL +\| (\d+)", tables[0])
+    assert {(tokens, padded): int(count) for tokens, padded, count in rows} == ran
+
+
+@engine
+def test_the_summary_tells_depth_trees_step_and_the_drafters_memory(llm):
+    from vllm_dflash.model_executor.summary import own_bytes, summary
+
+    runner, config = worker(llm).model_runner, llm.llm_engine.vllm_config
+    facts = dict(re.findall(r"^  (.{8})  (.*)", summary(runner), re.MULTILINE))
+    facts = {label.strip(): value for label, value in facts.items()}
+    assert (facts["policy"], facts["step"]) == ("auto", "captured, up to 16 tokens")
+    assert facts["depth"] == facts["copying"] == "up to 3 tokens ahead"
+    assert facts["trees"] == "up to 7 drafts, for up to 2 requests at once"
+    drafts = config.speculative_config.draft_model_config.hf_config.num_hidden_layers
+    share = drafts / (drafts + config.model_config.hf_config.num_hidden_layers)
+    assert f"layers take {share:.0%} of" in facts["KV cache"]
+    target = runner.get_model()
+    assert own_bytes(runner.get_draft_model(), target) > 0 == own_bytes(target, target)
 
 
 @engine
@@ -130,12 +220,17 @@ def test_dashboard_and_manual_name_the_metrics_that_exist(llm):
 
 
 @forked
-def test_useless_drafter_is_warned_of_once_even_with_statistics_off():
+def test_the_summary_and_one_warning_of_a_useless_drafter_come_with_statistics_off():
     from vllm_dflash.spec_decode.policy import watch
 
     watch.STEPS, watch.TRIES = 3, 6
     args = dict(options={"policy": "fixed"}, enforce_eager=True, disable_log_stats=True)
-    llm = start("qwen3", "dflash", **args, **SMALL)
+    with mock.patch("vllm_dflash.model_executor.worker.logger") as logger:
+        llm = start("qwen3", "dflash", **args, **SMALL)
+    logger.info.assert_called_once()
+    summary = logger.info.call_args.args[1]
+    assert re.search(r"drafter +dflash, '/.*\n +policy +fixed\n +depth +up to 3 ", summary)
+    assert "with no graphs because of --enforce-eager" in summary
     with logged("vllm-dflash check") as warnings:
         generate(llm, prompts(3, 4), max_tokens=12)
     assert not warnings
@@ -145,7 +240,7 @@ def test_useless_drafter_is_warned_of_once_even_with_statistics_off():
     (warning,) = warnings
     config = llm.llm_engine.vllm_config
     assert warning.endswith(f"check {config.model_config.model} {config.speculative_config.model}")
-    assert llm.llm_engine.logger_manager is None and scheduler(llm).step_stats is None
+    assert llm.llm_engine.logger_manager is None and scheduler(llm).reporter.step_stats is None
 
 
 @forked

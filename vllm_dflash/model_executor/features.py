@@ -3,6 +3,8 @@
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
+from vllm_dflash.model_executor.messages import Reason
+
 # Fields that the captured step honours, or that only the host reads. Any other field that is
 # set, one that vLLM adds later included, sends the request to the fallback.
 _SERVED = {
@@ -14,7 +16,7 @@ _SERVED = {
     "include_stop_str_in_output", "output_kind", "stream_interval", "skip_clone",
     "output_text_buffer_length", "extra_args", "skip_reading_prefix_cache", "repetition_detection",
 }  # fmt: skip
-_MEDIA = "multimodal inputs"
+_MEDIA = Reason.MULTIMODAL, "multimodal inputs"
 _PROMPT_ONLY = ("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start")
 _DEFAULTS = {
     name: getattr(SamplingParams(), name)
@@ -32,13 +34,15 @@ def decoding_obstacle(request: Request) -> str | None:
     return None
 
 
-def prompt_obstacle(request: Request) -> str | None:
-    """What keeps the steps that read this request's prompt off the captured step."""
+def prompt_obstacle(request: Request) -> tuple[Reason, str] | None:
+    """What keeps the steps that read this prompt off the captured step, and the field's name."""
     if request.prompt_embeds is not None:
-        return "embeddings"
+        return Reason.PROMPT_EMBEDS, "prompt_embeds"
     params = request.sampling_params
     asked = (name for name in _PROMPT_ONLY if getattr(params, name, None) is not None)
-    return next(asked, _MEDIA if request.mm_features else None)
+    if name := next(asked, None):
+        return Reason.PROMPT_LOGPROBS, name
+    return _MEDIA if request.mm_features else None
 
 
 def is_plain_text(request: Request, num_tokens: int) -> bool:

@@ -1,6 +1,7 @@
 """What the scheduler and the runner add to vLLM's messages."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -11,6 +12,17 @@ from vllm_dflash.spec_decode.policy.plan import Forecast, Limits, Load, Plan
 ORDER = "dflash_order"
 
 
+class Reason(IntEnum):
+    """Why a step takes the fallback. In lower case, these are a metric's labels."""
+
+    ENGINE = 1
+    SAMPLING_FIELD = 2
+    PROMPT_LOGPROBS = 3
+    PROMPT_EMBEDS = 4
+    MULTIMODAL = 5
+    TOO_MANY_TOKENS = 6
+
+
 @dataclass(frozen=True, slots=True)
 class Order:
     """Rides on the scheduler's output, so every rank runs the same plan."""
@@ -19,6 +31,7 @@ class Order:
     load: Load
     captured: bool  # our captured step can run it; otherwise the fallback does
     held: bool = False  # its drafts wait for the text that the grammars force
+    reason: Reason | None = None  # why it is not captured
 
     @property
     def sends_trees(self) -> bool:

@@ -10,6 +10,8 @@ from vllm.v1.metrics import loggers
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.metrics.utils import create_metric_per_engine
 
+from vllm_dflash.model_executor.messages import Reason
+
 logger = init_logger(f"vllm.{__name__}")
 
 PREFIX = "vllm:dflash_"
@@ -20,6 +22,7 @@ COUNTERS = {
     "steps_general": "Decoding steps that took the fallback, which is vLLM's own step.",
     "steps_missed_graph": "Decoding steps that did not run wholly on full CUDA graphs.",
 }
+FALLBACK_STEPS = "fallback_steps", "Decoding steps that took the fallback, by their first reason."
 GAUGES = {
     "depth": "The drafter's depth in the latest decoding step.",
     "width": "Rows per request that the latest decoding step could verify; 1 means no drafts.",
@@ -35,7 +38,7 @@ class StepStats(NamedTuple):
     rows: int
     depth: int
     tree: int
-    fallback: int
+    fallback: int  # a `Reason`, or 0 for the captured step
     missed_graph: int
     gain_permille: int  # 0 if unknown
 
@@ -53,7 +56,7 @@ class StepStats(NamedTuple):
             "steps": 1,
             "steps_drafting_off": not self.depth and width == 1,
             "steps_with_trees": self.tree,
-            "steps_general": self.fallback,
+            "steps_general": self.fallback > 0,
             "steps_missed_graph": self.missed_graph,
             "depth": self.depth,
             "width": width,
@@ -91,6 +94,14 @@ class StepLogger(loggers.AggregateStatLoggerBase):
 
         self.counters = create(stock._counter_cls, COUNTERS)
         self.gauges = create(stock._gauge_cls, GAUGES, multiprocess_mode="mostrecent")
+        name, text = FALLBACK_STEPS
+        labels = ["model_name", "engine", "reason"]
+        by_reason = stock._counter_cls(name=PREFIX + name, documentation=text, labelnames=labels)
+        self.fallbacks = {
+            (engine, reason.value): by_reason.labels(*values, reason.name.lower())
+            for engine, values in stock.per_engine_labelvalues.items()
+            for reason in Reason
+        }
         for gauge in self.gauges["estimated_gain"].values():
             gauge.set(math.nan)
 
@@ -104,6 +115,8 @@ class StepLogger(loggers.AggregateStatLoggerBase):
         for name, counter in self.counters.items():
             if readings[name]:
                 counter[engine_idx].inc()
+        if step.fallback:
+            self.fallbacks[engine_idx, step.fallback].inc()
         for name, gauge in self.gauges.items():
             gauge[engine_idx].set(readings[name])
         if self.prints:

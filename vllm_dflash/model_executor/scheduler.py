@@ -1,37 +1,31 @@
 """The one decision maker: asks the policy for each step's plan, and tells it how that went."""
 
-import shlex
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
-from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.metrics.stats import RequestSpecDecodeMetrics, SchedulerStats
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_dflash.model_executor import patches
-from vllm_dflash.model_executor.features import decoding_obstacle, is_plain_text, prompt_obstacle
 from vllm_dflash.model_executor.grammars import Grammars, mask_threads
-from vllm_dflash.model_executor.messages import ORDER, Order, ReportedOutput, order_of
-from vllm_dflash.model_executor.metrics import StepStats
+from vllm_dflash.model_executor.messages import ORDER, Order, Reason, ReportedOutput, order_of
+from vllm_dflash.model_executor.reporting import Reporter, RequestMetrics, graph_stat
+from vllm_dflash.model_executor.routing import Router
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.nodes import lookahead_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome, Plan, Policy
 from vllm_dflash.spec_decode.policy.shapes import reserved
-from vllm_dflash.spec_decode.policy.watch import AcceptanceWatch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-logger = init_logger(f"vllm.{__name__}")
-
-WATCHED, WATCH_PERIOD = 256, 4096  # of the steps that draft; watching one takes 20 to 50 us
 HELD_SHARE = 0.5  # of the decoding requests: with this many grammars, forced text is drafted
 
 
@@ -54,38 +48,30 @@ class Scheduler(scheduler.Scheduler):
         self.plan = Plan()
         self.squeezed = False  # the cache has no room for the policy's plan
         self.decoding: list[Request] = []
-        self.on_fallback: set[str] = set()  # requests that never take the captured step
-        self.prompts_on_fallback: set[str] = set()  # those whose prompts do not
+        self.router = Router()
         self.with_grammar: set[str] = set()
-        self.marks = self.on_fallback, self.prompts_on_fallback, self.with_grammar
         vocab_size = self.vllm_config.model_config.get_vocab_size()
         self.grammars = Grammars(self.structured_output_manager, vocab_size)
         self.finished_at: float | None = None
-        self.watch = AcceptanceWatch()
-        self.drafted_steps = 0
-        self.step_stats: StepStats | None = None  # until `make_stats` sends them
+        self.reporter = Reporter(self.vllm_config, self.collect_stats)
+        self.counts_graphs = self.observability_config.cudagraph_metrics
         patches.never_pad_prompts(self)
         patches.lend_executor(Scheduler)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        req_id, prompt_field = request.request_id, prompt_obstacle(request)
-        for marked in self.marks:  # an id may be in use again
-            marked.discard(req_id)
-        if field := decoding_obstacle(request):
-            self.on_fallback.add(req_id)
-            logger.info_once("Steps with a request that sets %s take vLLM's own step.", field)
-        if prompt_field:
-            self.prompts_on_fallback.add(req_id)
-            logger.info_once("Steps that read a prompt with %s take vLLM's own step.", prompt_field)
+        self.router.add(request)
+        self.with_grammar.discard(request.request_id)  # an id may be in use again
         if request.use_structured_output:
-            self.with_grammar.add(req_id)
+            self.with_grammar.add(request.request_id)
+        if type(request.spec_decode_metrics) is RequestSpecDecodeMetrics:
+            patches.change_class(request.spec_decode_metrics, RequestMetrics)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         # An id may be in use again by now. Nothing here may walk the waiting requests.
         if gone := {req_id for req_id in self.finished_req_ids if req_id not in self.requests}:
-            for marked in self.marks:
-                marked -= gone
+            self.router.forget(gone)
+            self.with_grammar -= gone
         self.decoding = [request for request in self.running if not request.is_prefill_chunk]
         if self.speculation is not None:
             self.plan = self.speculation.plan(self._load(0, uniform=False))
@@ -95,7 +81,7 @@ class Scheduler(scheduler.Scheduler):
     def _load(self, prefill: int, uniform: bool) -> Load:
         ids = [request.request_id for request in self.decoding]
         context = sum([request.num_computed_tokens for request in self.decoding])
-        uniform = uniform or not self.on_fallback.isdisjoint(ids)
+        uniform = uniform or not self.router.on_fallback.isdisjoint(ids)
         if grammars := len(self.with_grammar.intersection(ids)):
             return Load(ids, context, prefill, uniform, grammars, mask_threads())
         return Load(ids, context, prefill, uniform)
@@ -151,23 +137,13 @@ class Scheduler(scheduler.Scheduler):
         self.decoding = [r for r in self.decoding if r.request_id in scheduled]
         prefill = output.total_num_scheduled_tokens
         prefill -= sum([scheduled[request.request_id] for request in self.decoding])
-        largest = limits.token_sizes[-1] if limits.token_sizes else 0
-        captured = len(self.decoding) + prefill <= largest and self.on_fallback.isdisjoint(
-            scheduled
-        )
-        if captured and self.prompts_on_fallback:
-            new = {request.req_id for request in output.scheduled_new_reqs}
-            reading = self.prompts_on_fallback.intersection(scheduled)
-            captured = not output.scheduled_encoder_inputs and all(
-                is_plain_text(self.requests[r], scheduled[r])
-                for r in reading
-                if r in new or self.requests[r].is_prefill_chunk
-            )
+        reason = self.router.reason(output, self.requests, len(self.decoding) + prefill, limits)
         crowded = self.plan.tree and len(scheduled) > limits.tree_requests
-        load = self._load(prefill, crowded or not captured)
+        load = self._load(prefill, crowded or reason is not None)
         plan = Plan(rows=len(self.decoding)) if self.squeezed else policy.fit(self.plan, load)
-        captured = captured and plan.rows + prefill <= largest
-        order = Order(plan, load, captured)
+        if reason is None and plan.rows + prefill > limits.token_sizes[-1]:
+            reason = Reason.TOO_MANY_TOKENS
+        order = Order(plan, load, reason is None, reason=reason)
         # Waiting for forced text idles the device, which a few requests' gain would not repay.
         held = order.sends_trees and load.grammars >= HELD_SHARE * len(load.requests)
         return replace(order, held=True) if held else order
@@ -216,13 +192,14 @@ class Scheduler(scheduler.Scheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         if isinstance(model_runner_output, ReportedOutput):
-            self._observe(order_of(scheduler_output), model_runner_output)
+            self._observe(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if not self.running:
             self.finished_at = None
         return outputs
 
-    def _observe(self, order: Order | None, output: ReportedOutput) -> None:
+    def _observe(self, scheduled: SchedulerOutput, output: ReportedOutput) -> None:
+        order = order_of(scheduled)
         before, self.finished_at = self.finished_at, time.perf_counter()
         if self.speculation is None and output.limits is not None:
             self.limits = output.limits
@@ -243,35 +220,20 @@ class Scheduler(scheduler.Scheduler):
             forecast=report.forecast,
         )
         self.speculation.observe(outcome)
-        self.drafted_steps += order.plan.depth > 0
-        if self.drafted_steps % WATCH_PERIOD < WATCHED and self.watch.observe(outcome):
-            self._warn_of_low_acceptance()
-        if self.collect_stats and at:
-            plan, gain = order.plan, self.speculation.gain() or 0
-            flags = int(plan.tree), int(not order.captured), int(report.missed_graph)
-            self.step_stats = StepStats(len(at), plan.rows, plan.depth, *flags, int(gain * 1000))
+        self.reporter.observe(order, report, outcome, self.speculation.gain())
+        if self.counts_graphs and order.captured:
+            assert self.limits is not None
+            drafts = bool(scheduled.scheduled_spec_decode_tokens)
+            output.cudagraph_stats = graph_stat(order, report, self.limits, drafts)
 
     def shutdown(self) -> None:
         self.grammars.shutdown()
         super().shutdown()
 
-    def _warn_of_low_acceptance(self) -> None:
-        target, spec = self.vllm_config.model_config.model, self.vllm_config.speculative_config
-        assert spec is not None
-        logger.warning(
-            "Almost none of the drafter's tokens are accepted, so it gains nothing. Likely causes: "
-            "it was trained for another model, fine-tune or chat template; a LoRA adapter changes "
-            "the target; its weights are random (--load-format dummy); or the traffic is unlike "
-            "its training data (language, context length, a high temperature). The output is not "
-            "affected. To check the pair, run: %s",
-            shlex.join(["vllm-dflash", "check", target, spec.model or target]),
-        )
-
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)
-        if stats is not None and self.step_stats is not None:
-            self.step_stats.put(patches.spare_table(stats))
-            self.step_stats = None
+        if stats is not None:
+            self.reporter.send(stats)
         return stats
 
     def make_spec_decoding_stats(

@@ -2,16 +2,21 @@
 
 from typing import TYPE_CHECKING, Any
 
+from vllm.logger import init_logger
+
 from vllm_dflash import emulator
 from vllm_dflash.model_executor.experts import compile_experts
 from vllm_dflash.model_executor.messages import DraftTree
 from vllm_dflash.model_executor.runner import Runner
+from vllm_dflash.model_executor.summary import summary
 from vllm_dflash.model_executor.tally import Tally
 
 if TYPE_CHECKING or not emulator.enabled():
     from vllm.v1.worker.gpu_worker import Worker as Base
 else:
     from vllm_dflash.emulator.worker import EmulatedWorker as Base
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class Worker(Base):
@@ -22,7 +27,10 @@ class Worker(Base):
 
     def _compile_or_warm_up_model(self) -> Any:
         compile_experts(self.model_runner)
-        return super()._compile_or_warm_up_model()
+        times = super()._compile_or_warm_up_model()
+        if self.rank == 0:
+            logger.info("%s", summary(self.model_runner))
+        return times
 
     def trees_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
         """The scheduler's call in the middle of a step: see `CapturedRun.trees`."""
