@@ -12,6 +12,7 @@ from typing import Any
 from vllm_dflash.options import METHOD
 
 _MARK = "patched_by_vllm_dflash"
+SWITCH = "dflash_speculation"  # the engine core's method that `add_switch` adds
 
 
 # Configuration and start-up.
@@ -119,6 +120,18 @@ def lend_executor(scheduler_class: type) -> None:
 
     for name in ("step", "step_with_batch_queue"):
         _wrap(EngineCore, name, patch, expects="self")
+
+
+def add_switch() -> None:
+    """A front end can call the engine core's methods by name, but none of its scheduler's."""
+    from vllm.v1.engine.core import EngineCore
+
+    def switch(self: Any, enabled: bool | None) -> bool:
+        return _expect(_expect(self, "scheduler", object), "switch", Callable)(enabled)
+
+    if getattr(EngineCore, SWITCH, switch).__module__ != __name__:
+        raise _unknown(EngineCore, SWITCH)
+    setattr(EngineCore, SWITCH, switch)
 
 
 def never_pad_prompts(scheduler: Any) -> None:
