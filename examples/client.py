@@ -3,13 +3,14 @@
 Nothing here is particular to the plugin: clients need no change.
 """
 
+import os
 import sys
 
 from openai import OpenAI
 
 
 def main(question="Why is the sky blue?", base_url="http://127.0.0.1:8000/v1"):
-    client = OpenAI(base_url=base_url, api_key="unused")
+    client = OpenAI(base_url=base_url, api_key=os.environ.get("OPENAI_API_KEY", "unused"))
     chunks = client.chat.completions.create(
         model=client.models.list().data[0].id,
         messages=[{"role": "user", "content": question}],

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import httpx
@@ -19,12 +20,13 @@ from tests.support.reference import rounding
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 START_TIMEOUT_S = 600
+KEY = "a key for this test"
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -34,16 +36,23 @@ def server():
     flags += ["--speculative-config.speculator_options.policy=fixed"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=pythonic"]
     flags += [f"--structured-outputs-config={json.dumps(GRAMMARS['structured_outputs_config'])}"]
+    flags += [f"--api-key={KEY}"]
     if not EMULATED:
         flags += ["--kv-cache-memory-bytes=64M", "--gpu-memory-utilization=0.04"]
     # The variable alone must be enough, so drop what it has already arranged in this process.
     arranged = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES") if EMULATED else ()
     env = {name: value for name, value in os.environ.items() if name not in arranged}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    env["VLLM_PLUGINS"] = "dflash,dflash_emulator,dflash_switch"
+    paths = [declare_routes(tmp_path_factory.mktemp("plugins")), env.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     process = psutil.Popen([EXAMPLES / "serve.sh", target("qwen3"), *flags], env=env)
     try:
         with httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
+            base_url=f"http://127.0.0.1:{port}",
+            timeout=120,
+            trust_env=False,
+            headers={"Authorization": f"Bearer {KEY}"},
         ) as http:
             wait_until_up(http, process)
             yield http
@@ -53,6 +62,17 @@ def server():
             process.terminate()
             for survivor in psutil.wait_procs(family, timeout=10)[1]:
                 survivor.kill()
+
+
+def declare_routes(folder):
+    """This checkout's endpoint plugins, which an older editable install would lack."""
+    project = tomllib.loads((EXAMPLES.parent / "pyproject.toml").read_text())["project"]
+    group = "vllm.endpoint_plugins"
+    points = [f"{name} = {value}" for name, value in project["entry-points"][group].items()]
+    (info := folder / "routes-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: routes\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *points]))
+    return str(folder)
 
 
 def wait_until_up(http, process):
@@ -94,9 +114,33 @@ def test_tool_call_keeps_to_its_schema_under_drafts(server):
     assert counted(server, "spec_decode_num_draft_tokens") > before
 
 
+def test_the_route_switches_speculation_off_and_on(server):
+    request = dict(prompt=prompts(4), temperature=0, max_tokens=5, ignore_eos=True)
+    for enabled in (False, True):
+        state = {"enabled": enabled, "engines": [enabled]}
+        assert server.post("/v1/speculation", json={"enabled": enabled}).json() == state
+        assert server.get("/v1/speculation").json() == state
+        before = counted(server, "spec_decode_num_drafts")
+        server.post("/v1/completions", json=request).raise_for_status()
+        assert (counted(server, "spec_decode_num_drafts") > before) == enabled
+
+
+def test_the_route_needs_the_key_and_a_boolean(server):
+    for method in ("GET", "POST"):
+        request = server.build_request(method, "/v1/speculation", json={"enabled": False})
+        request.headers["Authorization"] = "Bearer another"
+        assert server.send(request).status_code == 401
+        del request.headers["Authorization"]
+        assert server.send(request).status_code == 401
+    for body in ({}, {"enabled": "false"}, {"enabled": None}, {"enabled": False, "engine": 0}):
+        assert server.post("/v1/speculation", json=body).status_code == 400
+    assert server.get("/v1/speculation").json()["enabled"]
+
+
 def test_example_client_streams_a_chat(server):
     command = [sys.executable, EXAMPLES / "client.py", "Hello", str(server.base_url.join("/v1"))]
-    answer = subprocess.check_output(command, text=True, env=os.environ | {"no_proxy": "127.0.0.1"})
+    env = os.environ | {"no_proxy": "127.0.0.1", "OPENAI_API_KEY": KEY}
+    answer = subprocess.check_output(command, text=True, env=env)
     request = dict(messages=[{"role": "user", "content": "Hello"}], temperature=0, max_tokens=48)
     reply = server.post("/v1/chat/completions", json=request | {"return_token_ids": True}).json()
     (choice,) = reply["choices"]

@@ -24,11 +24,19 @@ def write_experts(path, kind):
     tiny.change_config(path, num_hidden_layers=2, num_nextn_predict_layers=1)
 
 
+def counted(name):
+    """By engine."""
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    return {m.labels["engine"]: m.value for m in get_metrics_snapshot() if m.name == f"vllm:{name}"}
+
+
 async def serve(target, spec, **engine_args):
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from vllm_dflash.model_executor import scheduler
+    from vllm_dflash.switch import speculation_async
 
     def random_policy(options, limits, real=scheduler.make_policy):
         return RandomPolicy(real(options, limits), limits, multiprocessing.current_process().name)
@@ -48,6 +56,11 @@ async def serve(target, spec, **engine_args):
         async with asyncio.timeout(STALL_S):
             outputs = [await ask(0, 5, 6)]  # the other rank idles from the very first step
             outputs += await asyncio.gather(ask(0, 3, 14), ask(0, 9, 5), ask(1, 40, 20))
+            assert await speculation_async(engine, False) == [False, False]
+            before = counted("spec_decode_num_drafts")
+            outputs += await asyncio.gather(ask(0, 4, 4), ask(1, 6, 4))
+            assert counted("spec_decode_num_drafts") == before
+            assert await speculation_async(engine, True) == [True, True]
         return outputs, engine.vllm_config
     finally:
         engine.shutdown()
@@ -55,9 +68,7 @@ async def serve(target, spec, **engine_args):
 
 @forked
 @pytest.mark.parametrize("case", ["dense", "sliced experts", "whole experts", "experts draft"])
-def test_ranks_with_different_plans_and_an_idle_rank(case):
-    from vllm.v1.metrics.reader import get_metrics_snapshot
-
+def test_ranks_with_different_plans_an_idle_rank_and_the_switch(case):
     from vllm_dflash.settings import settings_of
 
     spec = {"method": OURS, "num_speculative_tokens": 2}
@@ -72,6 +83,5 @@ def test_ranks_with_different_plans_and_an_idle_rank(case):
 
     assert settings_of(config).delegated == experts_draft
     assert_matches_transformers(outputs, target)
-    metrics = {(m.name, m.labels.get("engine")): m for m in get_metrics_snapshot()}
-    for engine in "01":
-        assert metrics["vllm:spec_decode_num_accepted_tokens", engine].value > 0
+    accepted = counted("spec_decode_num_accepted_tokens")
+    assert accepted["0"] > 0 and accepted["1"] > 0

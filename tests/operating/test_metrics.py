@@ -9,9 +9,10 @@ from unittest import mock
 
 import pytest
 
-from tests.engine.steps import chain, following, random_plans
+from tests.engine.steps import accepted, chain, following, random_plans
 from tests.support import (
     ON_FALLBACK,
+    assert_matches_transformers,
     forked,
     generate,
     greedy,
@@ -25,6 +26,7 @@ from tests.support.logs import logged
 from tests.support.plans import randomize
 from tests.support.tiny import LIVE
 from vllm_dflash.spec_decode.policy.plan import Plan
+from vllm_dflash.switch import speculation
 
 ROOT = Path(__file__).parents[2]
 SMALL = dict(max_num_seqs=2, max_num_batched_tokens=32)
@@ -208,6 +210,31 @@ def test_the_summary_tells_depth_trees_step_and_the_drafters_memory(llm):
 
 
 @engine
+@pytest.mark.gpu
+def test_speculation_is_switched_off_and_on_in_the_middle_of_a_request(llm):
+    core, outputs = llm.llm_engine, []
+
+    def run(count):
+        for _ in range(count):
+            outputs.extend(output for output in core.step() if output.finished)
+
+    with following(llm, chain(llm)) as steps:
+        core.add_request("0", {"prompt_token_ids": prompts(5)[0]}, greedy(max_tokens=24))
+        run(3)
+        assert speculation(llm) and not speculation(llm, False) and not speculation(llm)
+        run(4)
+        assert speculation(llm, True)
+        while core.has_unfinished_requests():
+            run(1)
+    drafted = "".join(str(int(step.plan.proposes)) for step in steps if step.requests)
+    assert re.fullmatch("1+0{3,4}1+", drafted)
+    assert accepted(steps[drafted.rindex("0") - len(drafted) :]) > 0
+    assert_matches_transformers(outputs, "qwen3")
+    with pytest.raises(TypeError, match="True, False or None"):
+        speculation(llm, "off")
+
+
+@engine
 def test_dashboard_and_manual_name_the_metrics_that_exist(llm):
     import prometheus_client
 
@@ -244,10 +271,12 @@ def test_the_summary_and_one_warning_of_a_useless_drafter_come_with_statistics_o
 
 
 @forked
-def test_other_methods_get_no_metric_of_ours():
+def test_other_methods_get_no_metric_of_ours_and_no_switch():
     from vllm_dflash.model_executor import patches
 
     patches._add_step_logger()  # as in a process that has run our method before
     llm = start("qwen3", method=None, enforce_eager=True, **SMALL)
     names = [metric.name for metric in llm.get_metrics()]
     assert names and not any("dflash" in name for name in names)
+    with pytest.raises(ValueError, match="was not started with"):
+        speculation(llm, False)

@@ -41,7 +41,7 @@ def test_a_request_starts_wide_turns_narrow_below_lo_and_wide_at_hi():
     plans = [step(policy, accepted) for accepted in (2, 1, 3, 3, 3, 3)]
     assert [plan.width for plan in plans] == [8, 4, 4, 4, 4, 8]
     assert {plan.depth for plan in plans} == {7}
-    assert set(policy.widths()) == {4, 8}
+    assert set(policy.widths()) == {1, 4, 8}
 
 
 def test_lo_is_exclusive_and_hi_inclusive():

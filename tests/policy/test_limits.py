@@ -91,6 +91,7 @@ def test_fitted_plans_obey_the_limits(name, seeds=range(60)):
         rng = random.Random(seed)
         options, limits = random_engine(rng, name)
         policy, pending = make_policy(options, limits), deque()
+        assert policy.widths()[1] == limits.max_requests
         largest = max(limits.token_sizes, default=np.inf)
         for step in range(60):
             if step % 15 == 0:

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from vllm.logger import init_logger
 from vllm.v1.core.sched import async_scheduler, scheduler
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
@@ -26,6 +27,8 @@ from vllm_dflash.spec_decode.policy.shapes import reserved
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+logger = init_logger(f"vllm.{__name__}")
+
 HELD_SHARE = 0.5  # of the decoding requests: with this many grammars, forced text is drafted
 
 
@@ -46,6 +49,7 @@ class Scheduler(scheduler.Scheduler):
         self.limits: Limits | None = None
         self.speculation: Policy | None = None
         self.plan = Plan()
+        self.speculates = True  # see `switch`
         self.squeezed = False  # the cache has no room for the policy's plan
         self.decoding: list[Request] = []
         self.router = Router()
@@ -57,6 +61,14 @@ class Scheduler(scheduler.Scheduler):
         self.counts_graphs = self.observability_config.cudagraph_metrics
         patches.never_pad_prompts(self)
         patches.lend_executor(Scheduler)
+        patches.add_switch()
+
+    def switch(self, enabled: bool | None) -> bool:
+        """While it is off every step is plain, and the policy keeps what it had learned."""
+        if enabled is not None and enabled != self.speculates:
+            self.speculates = enabled
+            logger.info("Speculation is switched %s.", "on" if enabled else "off")
+        return self.speculates
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -74,7 +86,10 @@ class Scheduler(scheduler.Scheduler):
             self.with_grammar -= gone
         self.decoding = [request for request in self.running if not request.is_prefill_chunk]
         if self.speculation is not None:
-            self.plan = self.speculation.plan(self._load(0, uniform=False))
+            if self.speculates:
+                self.plan = self.speculation.plan(self._load(0, uniform=False))
+            else:
+                self.plan = Plan(window=self.plan.window)
             self._reserve()
         return super().schedule(*args, **kwargs)
 
@@ -140,7 +155,10 @@ class Scheduler(scheduler.Scheduler):
         reason = self.router.reason(output, self.requests, len(self.decoding) + prefill, limits)
         crowded = self.plan.tree and len(scheduled) > limits.tree_requests
         load = self._load(prefill, crowded or reason is not None)
-        plan = Plan(rows=len(self.decoding)) if self.squeezed else policy.fit(self.plan, load)
+        if self.speculates and not self.squeezed:
+            plan = policy.fit(self.plan, load)
+        else:
+            plan = Plan(rows=len(self.decoding), window=self.plan.window)
         if reason is None and plan.rows + prefill > limits.token_sizes[-1]:
             reason = Reason.TOO_MANY_TOKENS
         order = Order(plan, load, reason is None, reason=reason)
@@ -219,7 +237,8 @@ class Scheduler(scheduler.Scheduler):
             wall_ms=None if before is None else (self.finished_at - before) * 1e3,
             forecast=report.forecast,
         )
-        self.speculation.observe(outcome)
+        if self.speculates:
+            self.speculation.observe(outcome)
         self.reporter.observe(order, report, outcome, self.speculation.gain())
         if self.counts_graphs and order.captured:
             assert self.limits is not None

@@ -24,7 +24,7 @@ class WidthPolicy:
         return [Mode(self.limits.depth)] if self.limits.depth else []
 
     def widths(self) -> dict[int, int]:
-        return dict.fromkeys((self.rule.narrow, self.rule.wide), self.limits.max_requests)
+        return dict.fromkeys((1, self.rule.narrow, self.rule.wide), self.limits.max_requests)
 
     def plan(self, load: Load) -> Plan:
         return self._settle(load, self.rule.wide)
@@ -118,9 +118,7 @@ class StepsPolicy:
         largest = {}
         for count in range(1, self.limits.max_requests + 1):
             largest.update({depth + 1: count for depth in self._state(count).slot.candidates})
-        if len({state.slot.candidates[0] for state in self.states}) > 1:
-            largest[1] = self.limits.max_requests  # see `fit`
-        return largest
+        return largest | {1: self.limits.max_requests}
 
     def plan(self, load: Load) -> Plan:
         return self._chain(load, self._state(len(load.requests)).depth)

@@ -29,7 +29,7 @@ class FixedPolicy:
     def widths(self) -> dict[int, int]:
         # A step planned as a small tree has reserved room for no longer a chain.
         after_tree = min(self.tree, self.chain) if self.tree_requests else self.chain
-        return dict.fromkeys((after_tree, self.chain), self.limits.max_requests)
+        return dict.fromkeys((1, after_tree, self.chain), self.limits.max_requests)
 
     def plan(self, load: Load) -> Plan:
         return self._settle(load, tree=self.tree_requests > 0, widest=self.chain)

@@ -96,7 +96,10 @@ class Policy(Protocol):
         """The modes of depth above 0 that a batch padded to this size may be given."""
 
     def widths(self) -> dict[int, int]:
-        """The widths that uniform steps may be given, each with its largest batch."""
+        """The widths that uniform steps may be given, each with its largest batch.
+
+        Width 1 is always there for any batch, since speculation can be switched off.
+        """
 
     def plan(self, load: Load) -> Plan:
         """Decide before the step is scheduled, so that it can reserve room for the drafts."""
