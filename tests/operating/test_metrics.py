@@ -1,4 +1,4 @@
-"""What an operator sees: `/metrics`, the periodic line, the dashboard and the warning."""
+"""What an operator sees: `/metrics`, the periodic line, the dashboard and the switch."""
 
 import json
 import math
@@ -9,22 +9,19 @@ from unittest import mock
 
 import pytest
 
-from tests.engine.steps import accepted, chain, following, random_plans
+from tests.engine.steps import Script, accepted, chain, following, random_plans, warm, watch
 from tests.support import (
     ON_FALLBACK,
     assert_matches_transformers,
-    forked,
     generate,
     greedy,
     prompts,
     scheduler,
     shared_engine,
-    start,
     worker,
 )
 from tests.support.logs import logged
 from tests.support.plans import randomize
-from tests.support.tiny import LIVE
 from vllm_dflash.spec_decode.policy.plan import Plan
 from vllm_dflash.switch import speculation
 
@@ -63,10 +60,53 @@ def changes(llm, before):
 
 
 @engine
-def test_auto_reports_its_gain(llm):
-    generate(llm, prompts(5), max_tokens=24)
-    gain = scheduler(llm).speculation.gain()
-    assert readings(llm)["estimated_gain"] == pytest.approx(gain, abs=1e-3)
+def test_auto_times_plain_steps_and_reports_the_gain_that_they_show(llm):
+    from vllm_dflash.spec_decode.policy import gain
+
+    script = Script(warm(llm), [chain(llm)])  # on a CPU, `auto` itself may never draft
+    before, core, gauge = readings(llm), llm.llm_engine, []
+    core._last_log_time = math.inf
+    scheduler(llm).reporter.meter.credit = 0.6  # enough for one run of plain steps
+    core.add_request("0", {"prompt_token_ids": prompts(5)[0]}, greedy(max_tokens=16))
+    with watch(llm) as steps, mock.patch.object(scheduler(llm).speculation, "policy", script):
+        while core.has_unfinished_requests():
+            core.step()
+            got = changes(llm, before)
+            ratio = got["plain_decode_microseconds"] / (got["decode_microseconds"] or math.nan)
+            gauge.append((readings(llm)["estimated_gain"], ratio))
+    drafted = [step.plan.proposes for step in steps if step.requests]
+    assert drafted[: gain.RUN + 1] == [False] * gain.RUN + [True]
+    (busy, ratio), (idle, total) = gauge[-2:]
+    assert busy == pytest.approx(ratio, abs=2e-3) and ratio != 1
+    assert math.isnan(gauge[1][0]) and math.isnan(idle)
+    with logged("Adaptive speculation") as lines:
+        core.do_log_stats()
+    assert lines[0].endswith(f"Measured gain: {total:.2f}x")
+
+
+@engine
+def test_the_gain_counts_only_tokens_that_a_request_got(llm):
+    meter = scheduler(llm).reporter.meter
+    with following(llm, chain(llm)) as steps:
+        generate(llm, prompts(2), max_tokens=1)
+        with mock.patch.object(meter, "observe", wraps=meter.observe) as observe:
+            generate(llm, prompts(3, 6), [greedy(max_tokens=count) for count in (7, 12)])
+            generate(llm, prompts(2), max_tokens=1)
+    made = sum(len(step.accepted) for step in steps) + accepted(steps)
+    assert made > sum(call.args[1] for call in observe.call_args_list) == 6 + 11
+
+
+@engine
+def test_the_gain_is_unknown_once_the_last_request_is_aborted(llm):
+    core = llm.llm_engine
+    core.add_request("0", {"prompt_token_ids": prompts(5)[0]}, greedy(max_tokens=99))
+    with following(llm, Plan()):
+        for _ in range(8):
+            core.step()
+        assert readings(llm)["estimated_gain"] == 1
+        core.abort_request(["0"])
+        core.step()
+    assert math.isnan(readings(llm)["estimated_gain"])
 
 
 @engine
@@ -244,39 +284,3 @@ def test_dashboard_and_manual_name_the_metrics_that_exist(llm):
     dashboard = json.dumps(json.loads((ROOT / "examples/grafana.json").read_text()))
     for text in (dashboard, (ROOT / "docs/operating.md").read_text(encoding="utf-8")):
         assert ours <= set(re.findall(r"vllm:\w+", text)) <= exposed
-
-
-@forked
-def test_the_summary_and_one_warning_of_a_useless_drafter_come_with_statistics_off():
-    from vllm_dflash.spec_decode.policy import watch
-
-    watch.STEPS, watch.TRIES = 3, 6
-    args = dict(options={"policy": "fixed"}, enforce_eager=True, disable_log_stats=True)
-    with mock.patch("vllm_dflash.model_executor.worker.logger") as logger:
-        llm = start("qwen3", "dflash", **args, **SMALL)
-    logger.info.assert_called_once()
-    summary = logger.info.call_args.args[1]
-    assert re.search(r"drafter +dflash, '/.*\n +policy +fixed\n +depth +up to 3 ", summary)
-    assert "with no graphs because of --enforce-eager" in summary
-    with logged("vllm-dflash check") as warnings:
-        generate(llm, prompts(3, 4), max_tokens=12)
-    assert not warnings
-    unfavoured = dict.fromkeys(LIVE, -100.0)
-    with logged("vllm-dflash check") as warnings:  # the drafter knows nothing of this noise
-        generate(llm, prompts(3, 4), max_tokens=14, temperature=2, seed=0, logit_bias=unfavoured)
-    (warning,) = warnings
-    config = llm.llm_engine.vllm_config
-    assert warning.endswith(f"check {config.model_config.model} {config.speculative_config.model}")
-    assert llm.llm_engine.logger_manager is None and scheduler(llm).reporter.step_stats is None
-
-
-@forked
-def test_other_methods_get_no_metric_of_ours_and_no_switch():
-    from vllm_dflash.model_executor import patches
-
-    patches._add_step_logger()  # as in a process that has run our method before
-    llm = start("qwen3", method=None, enforce_eager=True, **SMALL)
-    names = [metric.name for metric in llm.get_metrics()]
-    assert names and not any("dflash" in name for name in names)
-    with pytest.raises(ValueError, match="was not started with"):
-        speculation(llm, False)

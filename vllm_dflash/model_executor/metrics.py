@@ -21,13 +21,16 @@ COUNTERS = {
     "steps_with_trees": "Decoding steps that verified trees.",
     "steps_general": "Decoding steps that took the fallback, which is vLLM's own step.",
     "steps_missed_graph": "Decoding steps that did not run wholly on full CUDA graphs.",
+    # Not in seconds, since `LLM.get_metrics` cuts counters down to integers.
+    "decode_microseconds": "The time that decoding took, at loads where plain steps were timed.",
+    "plain_decode_microseconds": "The time that its tokens would have taken with drafting off.",
 }
 FALLBACK_STEPS = "fallback_steps", "Decoding steps that took the fallback, by their first reason."
 GAUGES = {
     "depth": "The drafter's depth in the latest decoding step.",
     "width": "Rows per request that the latest decoding step could verify; 1 means no drafts.",
     "tree_nodes": "Draft nodes per request in the latest decoding step; 0 for chains.",
-    "estimated_gain": "The policy's estimate of its speed over plain decoding; NaN if unknown.",
+    "estimated_gain": "The measured gain over the last few seconds; NaN if idle or unknown.",
 }
 
 
@@ -40,7 +43,9 @@ class StepStats(NamedTuple):
     tree: int
     fallback: int  # a `Reason`, or 0 for the captured step
     missed_graph: int
-    gain_permille: int  # 0 if unknown
+    gain_permille: int  # recent; 0 if unknown
+    decode_us: int = 0  # both 0 if the gain is not measured
+    plain_us: int = 0
 
     def put(self, table: dict[str, int]) -> None:
         table.update(zip(_KEYS, self, strict=True))
@@ -58,6 +63,8 @@ class StepStats(NamedTuple):
             "steps_with_trees": self.tree,
             "steps_general": self.fallback > 0,
             "steps_missed_graph": self.missed_graph,
+            "decode_microseconds": self.decode_us,
+            "plain_decode_microseconds": self.plain_us,
             "depth": self.depth,
             "width": width,
             "tree_nodes": (width - 1) * self.tree,
@@ -77,7 +84,6 @@ class StepLogger(loggers.AggregateStatLoggerBase):
         self.table_of = table_of
         self.prints = any(map(_prints, others))
         self.sums: defaultdict[int, Any] = defaultdict(Counter)
-        self.gains: dict[int, float] = {}
 
         # Ours go wherever it sends vLLM's, with the same labels.
         stock = next(each for each in others if isinstance(each, loggers.PrometheusStatLogger))
@@ -110,26 +116,27 @@ class StepLogger(loggers.AggregateStatLoggerBase):
     ) -> None:
         step = scheduler_stats and StepStats.take(self.table_of(scheduler_stats))
         if step is None:
+            if scheduler_stats and not scheduler_stats.num_running_reqs:  # as after an abort
+                self.gauges["estimated_gain"][engine_idx].set(math.nan)
             return
         readings = step.readings()
         for name, counter in self.counters.items():
             if readings[name]:
-                counter[engine_idx].inc()
+                counter[engine_idx].inc(readings[name])
         if step.fallback:
             self.fallbacks[engine_idx, step.fallback].inc()
         for name, gauge in self.gauges.items():
             gauge[engine_idx].set(readings[name])
         if self.prints:
-            self.gains[engine_idx] = readings.pop("estimated_gain")
             self.sums[engine_idx].update(readings)
 
     def log(self) -> None:
         for engine, sums in sorted(self.sums.items()):
-            steps, gain = sums["steps"], self.gains[engine]
+            steps, us = sums["steps"], sums["decode_microseconds"]
             logger.info(
                 "Engine %03d: Adaptive speculation: Steps: %d, Mean depth: %.1f, Mean width: %.1f, "
                 "Trees: %.1f%% (%.1f nodes), Drafting off: %.1f%%, General step: %.1f%%, "
-                "Missed a graph: %.1f%%, Estimated gain: %s",
+                "Missed a graph: %.1f%%, Measured gain: %s",
                 engine,
                 steps,
                 sums["depth"] / steps,
@@ -139,7 +146,7 @@ class StepLogger(loggers.AggregateStatLoggerBase):
                 100 * sums["steps_drafting_off"] / steps,
                 100 * sums["steps_general"] / steps,
                 100 * sums["steps_missed_graph"] / steps,
-                "unknown" if math.isnan(gain) else f"{gain:.2f}x",
+                f"{sums['plain_decode_microseconds'] / us:.2f}x" if us else "unknown",
             )
         self.sums.clear()
 

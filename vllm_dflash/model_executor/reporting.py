@@ -1,16 +1,20 @@
 """What the scheduler tells the operator about each finished step."""
 
 import shlex
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.v1.metrics.stats import RequestSpecDecodeMetrics, SchedulerStats
+from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.messages import Order, Report
 from vllm_dflash.model_executor.metrics import StepStats
+from vllm_dflash.settings import Settings
+from vllm_dflash.spec_decode.policy.gain import GainMeter
 from vllm_dflash.spec_decode.policy.plan import Limits, Outcome
 from vllm_dflash.spec_decode.policy.shapes import pad
 from vllm_dflash.spec_decode.policy.watch import AcceptanceWatch
@@ -23,27 +27,59 @@ logger = init_logger(f"vllm.{__name__}")
 WATCHED, WATCH_PERIOD = 256, 4096  # of the steps that draft; watching one takes 20 to 50 us
 
 
+class Finished(NamedTuple):
+    order: Order
+    report: Report
+    outcome: Outcome
+    output: ModelRunnerOutput
+
+
 class Reporter:
-    def __init__(self, config: "VllmConfig", collect_stats: bool) -> None:
+    def __init__(self, config: "VllmConfig", settings: Settings, collect_stats: bool) -> None:
         self.config, self.collect_stats = config, collect_stats
-        self.watch = AcceptanceWatch()
+        self.watch = AcceptanceWatch() if settings.drafter else None
         self.drafted_steps = 0
-        self.step_stats: StepStats | None = None  # until `send`
+        # Measuring takes plain steps, which the other policies and some `widths` rule out.
+        options = settings.options
+        measures = collect_stats and options.policy == "auto" and 1 in (options.widths or [1])
+        self.meter = GainMeter() if measures else None
+        self.step: Finished | None = None  # until `send`
+        self.ended: Collection[str] = ()  # the requests that ended with the step before
 
-    def observe(self, order: Order, report: Report, outcome: Outcome, gain: float | None) -> None:
-        plan, requests = order.plan, len(order.load.requests)
-        self.drafted_steps += plan.depth > 0
-        if self.drafted_steps % WATCH_PERIOD < WATCHED and self.watch.observe(outcome):
+    def observe(self, step: Finished) -> None:
+        self.drafted_steps += step.order.plan.depth > 0
+        watched = self.drafted_steps % WATCH_PERIOD < WATCHED
+        if self.watch and watched and self.watch.observe(step.outcome):
             self._warn_of_low_acceptance()
-        if self.collect_stats and requests:
-            flags = int(plan.tree), int(order.reason or 0), int(report.missed_graph)
-            permille = int((gain or 0) * 1000)
-            self.step_stats = StepStats(requests, plan.rows, plan.depth, *flags, permille)
+        if self.collect_stats:
+            self.step = step
 
-    def send(self, stats: SchedulerStats) -> None:
-        if self.step_stats is not None:
-            self.step_stats.put(patches.spare_table(stats))
-            self.step_stats = None
+    def send(self, stats: SchedulerStats, ended: Collection[str]) -> None:
+        """Once vLLM has read the step's output, which has `ended` these requests."""
+        step, self.step, meter = self.step, None, self.meter
+        ms = plain_ms = gain = 0.0
+        if meter:
+            if step:
+                ms, plain_ms = meter.observe(step.outcome, self._tokens_given(step, ended))
+            if not stats.num_running_reqs:
+                meter.rest()
+            gain = meter.recent() or 0.0
+        if step and (requests := len(step.order.load.requests)):
+            order, plan = step.order, step.order.plan
+            flags = int(plan.tree), int(order.reason or 0), int(step.report.missed_graph)
+            figures = int(gain * 1000), int(ms * 1000), int(plain_ms * 1000)
+            step_stats = StepStats(requests, plan.rows, plan.depth, *flags, *figures)
+            step_stats.put(patches.spare_table(stats))
+
+    def _tokens_given(self, step: Finished, ended: Collection[str]) -> int:
+        """To the decoding requests. Those past a request's end are no gain."""
+        requests, accepted, output = step.order.load.requests, step.outcome.accepted, step.output
+        tokens, before, self.ended = len(accepted) + sum(accepted), self.ended, ended
+        for req_id in {*before, *ended}.intersection(requests) if before or ended else ():
+            tokens -= 1 + accepted[requests.index(req_id)]
+            if req_id in ended:  # vLLM has cut its tokens at the end. The others were in flight
+                tokens += len(output.sampled_token_ids[output.req_ids.index(req_id)])
+        return tokens
 
     def _warn_of_low_acceptance(self) -> None:
         target, spec = self.config.model_config.model, self.config.speculative_config

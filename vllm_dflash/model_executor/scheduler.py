@@ -16,11 +16,12 @@ from vllm.v1.spec_decode.metrics import SpecDecodingStats
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.grammars import Grammars, mask_threads
 from vllm_dflash.model_executor.messages import ORDER, Order, Reason, ReportedOutput, order_of
-from vllm_dflash.model_executor.reporting import Reporter, RequestMetrics, graph_stat
+from vllm_dflash.model_executor.reporting import Finished, Reporter, RequestMetrics, graph_stat
 from vllm_dflash.model_executor.routing import Router
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.nodes import lookahead_of
 from vllm_dflash.spec_decode.policy import make_policy
+from vllm_dflash.spec_decode.policy.gain import TimedPolicy
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Outcome, Plan, Policy
 from vllm_dflash.spec_decode.policy.shapes import reserved
 
@@ -57,7 +58,7 @@ class Scheduler(scheduler.Scheduler):
         vocab_size = self.vllm_config.model_config.get_vocab_size()
         self.grammars = Grammars(self.structured_output_manager, vocab_size)
         self.finished_at: float | None = None
-        self.reporter = Reporter(self.vllm_config, self.collect_stats)
+        self.reporter = Reporter(self.vllm_config, settings, self.collect_stats)
         self.counts_graphs = self.observability_config.cudagraph_metrics
         patches.never_pad_prompts(self)
         patches.lend_executor(Scheduler)
@@ -222,6 +223,8 @@ class Scheduler(scheduler.Scheduler):
         if self.speculation is None and output.limits is not None:
             self.limits = output.limits
             self.speculation = make_policy(self.settings.options, output.limits)
+            if meter := self.reporter.meter:
+                self.speculation = TimedPolicy(self.speculation, meter)
         if order is None or self.speculation is None or (report := output.report) is None:
             return
         index = dict(zip(output.req_ids, range(len(output.req_ids)), strict=True))
@@ -239,7 +242,7 @@ class Scheduler(scheduler.Scheduler):
         )
         if self.speculates:
             self.speculation.observe(outcome)
-        self.reporter.observe(order, report, outcome, self.speculation.gain())
+        self.reporter.observe(Finished(order, report, outcome, output))
         if self.counts_graphs and order.captured:
             assert self.limits is not None
             drafts = bool(scheduled.scheduled_spec_decode_tokens)
@@ -252,7 +255,7 @@ class Scheduler(scheduler.Scheduler):
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
-            self.reporter.send(stats)
+            self.reporter.send(stats, self.finished_req_ids)
         return stats
 
     def make_spec_decoding_stats(

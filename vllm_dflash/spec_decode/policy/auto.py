@@ -159,7 +159,8 @@ class AutoPolicy:
         self.due = now + self.pause
         if now not in self.probes.steps:
             self._schedule_probe([way for way in steps if way != PLAIN], path, requests)
-        logger.debug("step %d, %d requests: %s of %s", now, requests, usual, steps)
+        line = "step %d, %d requests, forecast gain %s: %s of %s"
+        logger.debug(line, now, requests, self.gain(), usual, steps)
 
     def _dead(self, requests: int) -> bool:
         """The drafter is off, and its first draft is hardly ever accepted."""

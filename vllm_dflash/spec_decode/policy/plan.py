@@ -110,4 +110,4 @@ class Policy(Protocol):
     def observe(self, outcome: Outcome) -> None: ...
 
     def gain(self) -> float | None:
-        """Estimated speed over plain decoding at the present load, if known."""
+        """Its forecast of the speed over plain decoding. `GainMeter` measures that."""
