@@ -1,8 +1,5 @@
 """What an engine can run, given its model, attention back end and features."""
 
-from vllm import envs
-from vllm.config import CUDAGraphMode
-from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -15,6 +12,11 @@ from vllm_dflash.model_executor.attention.target_cache import target_groups
 from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
 from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
 from vllm_dflash.model_executor.models.recurrence import recurrence_type
+from vllm_dflash.model_executor.obstacles import (
+    CUSTOM_PROCESSOR,
+    backend_obstacle,
+    setting_obstacle,
+)
 from vllm_dflash.settings import Settings
 from vllm_dflash.spec_decode.nodes import STEPWISE_BEAM
 from vllm_dflash.spec_decode.policy.plan import Limits
@@ -30,22 +32,14 @@ MODEL_STATES = DefaultModelState, MambaHybridModelState, ShortConvModelState, De
 def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
     """Why this engine must use the fallback throughout."""
     config, model, state = runner.vllm_config, runner.model_config, runner.model_state
-    parallel, sampler = runner.parallel_config, runner.sampler
-    assert sampler is not None
-    mode = runner.compilation_config.cudagraph_mode
+    if reason := setting_obstacle(config, settings):
+        return reason
+    assert runner.sampler is not None
     reasons = {
-        "vLLM's own speculator": settings.delegated,
-        "batch invariance": envs.VLLM_BATCH_INVARIANT,  # our attention rounds in its own way
-        "data or context parallelism": runner.dp_size > 1 or runner.use_dcp or runner.pcp_manager,
-        "expert load balancing or micro-batches": parallel.enable_eplb or parallel.use_ubatching,
-        "batch-sharded sampling": runner.batch_sharder is not None,
-        "a cache connector": has_kv_transfer_group() or config.ec_transfer_config is not None,
-        "auxiliary outputs": config.aux_output_config.enabled or sampler.return_sampling_mask,
-        "a custom logits processor": len(sampler.logits_processors) > BUILT_IN_PROCESSORS,
-        "counting NaNs or replaying traces": sampler.compute_nans or sampler.trace_replay_state,
-        "weight prefetching": config.offload_config.prefetch.offload_group_size > 0,
-        "piecewise graphs alone": mode == CUDAGraphMode.PIECEWISE,
-        "fast prefill": runner.cache_config.kv_sharing_fast_prefill,
+        "batch-sharded sampling (--enable-batch-sharded-sampling)": (
+            runner.batch_sharder is not None
+        ),
+        CUSTOM_PROCESSOR: len(runner.sampler.logits_processors) > BUILT_IN_PROCESSORS,
         "the hidden states that this model keeps for its drafter": (
             hasattr(runner.model, "get_mtp_target_hidden_states")
             and settings.depth
@@ -63,9 +57,10 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
         if isinstance(group.kv_cache_spec, AttentionSpec):
             backend = backends.backend_of(group.backend)
             takes_any = backend is not None and backend.captures_ragged_batches(group, config)
+            reason = backend_obstacle(name)
         else:
-            takes_any = recurrence_type(group) is not None
-        reasons[f"the {name} back end"] = reasons.get(f"the {name} back end") or not takes_any
+            takes_any, reason = recurrence_type(group) is not None, f"this model's {name} layers"
+        reasons[reason] = reasons.get(reason) or not takes_any
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
