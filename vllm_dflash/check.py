@@ -1,18 +1,20 @@
-"""`vllm-dflash check`: which drafter a target would get, and whether the two fit."""
+"""`vllm-dflash check`: which drafter and step a target would get, and whether the pair fits."""
 
 import argparse
+import copy
 import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from vllm_dflash import emulator
 from vllm_dflash.checkpoints import Drafter
 from vllm_dflash.options import METHOD
 from vllm_dflash.settings import ATTRIBUTE
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
-    from vllm.config import ModelConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 _WEIGHTS = {
     "checked": "every name and shape is as the config implies",
@@ -29,17 +31,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="let the target's config class run"
     )
+    parser.usage = "%(prog)s [-h] [--trust-remote-code] TARGET [DRAFTER] [VLLM SERVE FLAGS...]"
+    parser.epilog = "Any flags of `vllm serve` may follow, --speculative-config included."
+    parser.set_defaults(flags=[])
+
+
+def split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments and vLLM's, which begin with the first flag that is not ours."""
+    for at, word in enumerate(argv):
+        ours = any(flag.startswith(word) for flag in ("-h", "--help", "--trust-remote-code"))
+        if word.startswith("-") and not ours:
+            return argv[: at - (argv[at - 1] == "--")], argv[at:]
+    return argv, []
 
 
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    import torch
+
+    if not torch.cuda.is_available():  # vLLM builds an engine's config only for some device
+        emulator.prepare()
     from vllm.config import ParallelConfig
 
     from vllm_dflash.model_executor.config.resolve import DELEGATION
     from vllm_dflash.model_executor.config.selection import one_line, selection_of
 
+    given = _engine_args(args)
     try:
-        engine, target = _read_target(args)
+        engine, target = _read_target(copy.deepcopy(given))
     except Exception as error:  # transformers and the hub raise errors of many kinds
         return _fail(f"Cannot read the target {args.target!r}: {one_line(error)}")
     _show("target", f"{engine.model} ({', '.join(target.architectures)})")
@@ -62,43 +81,106 @@ def run(args: argparse.Namespace) -> int:
         _show("note", f"vLLM's own speculator drafts: {getattr(spec, DELEGATION)}")
     if (length := spec.speculator_config.max_model_len) and length < target.max_model_len:
         _show("note", f"the drafter shortens max_model_len from {target.max_model_len} to {length}")
-    if selection.skipped:
-        return _fail(" ".join(["Serving would start, but skip a drafter.", *selection.skipped]))
-    if drafter and drafter.weights == "absent":
+    skipped = selection.skipped
+    try:
+        config = _engine_config(given)
+    except Exception as error:
+        if args.flags:
+            return _fail(f"vLLM would not start with these flags: {one_line(error)}")
+        _show("step", f"unknown, as vLLM's default settings fail here: {one_line(error)}")
+    else:
+        _show("step", _step(config))
+        if args.flags:  # they may rule out a drafter that was picked
+            skipped = skipped or selection_of(config.speculative_config).skipped
+    if skipped:
+        return _fail(" ".join(["Serving would start, but skip a drafter.", *skipped]))
+    if drafter and drafter.weights == "absent" and given.load_format != "dummy":
         return _fail("The drafter's config fits, but it has no *.safetensors or pytorch_model.bin.")
     _show("result", "the pair fits" if drafter else "ready to serve")
     return 0
 
 
-def _read_target(args: argparse.Namespace) -> tuple["EngineArgs", "ModelConfig"]:
-    """The arguments that serving would be given, and the target's config."""
-    from vllm import EngineArgs, envs
+def _engine_args(args: argparse.Namespace) -> "EngineArgs":
+    """Those that serving would be given."""
+    from vllm import AsyncEngineArgs
+
+    engine = AsyncEngineArgs(args.target)
+    if args.flags:
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        usage = "%(prog)s TARGET [DRAFTER] [VLLM SERVE FLAGS...]"
+        parser = make_arg_parser(FlexibleArgumentParser(prog="vllm-dflash check", usage=usage))
+        parsed = parser.parse_args([args.target, *args.flags])
+        parsed.model = args.target
+        engine = AsyncEngineArgs.from_cli_args(parsed)
+    engine.trust_remote_code |= args.trust_remote_code
+    spec = {"method": METHOD, "model": args.drafter} | (engine.speculative_config or {})
+    if spec["method"] != METHOD:
+        raise ValueError(f"only {METHOD} can be checked, not the method {spec['method']!r:.80}")
+    if args.drafter not in (None, spec["model"]):
+        raise ValueError("name the drafter once: as DRAFTER, or in --speculative-config")
+    engine.speculative_config = spec
+    return engine
+
+
+def _read_target(engine: "EngineArgs") -> tuple["EngineArgs", "ModelConfig"]:
+    """The arguments once a speculators checkpoint has named its target, and the target's config."""
+    from vllm import envs
     from vllm.transformers_utils import config
     from vllm.transformers_utils.utils import is_cloud_storage
 
     from vllm_dflash.checkpoints.files import read_json
 
-    remote = is_cloud_storage(args.target)
-    if not (remote or envs.VLLM_USE_MODELSCOPE):  # our own reader fails at once, and says why
+    remote = is_cloud_storage(engine.model)
+    elsewhere = engine.hf_config_path or engine.revision or engine.hf_token
+    # Our own reader fails at once, and says why.
+    if not (remote or elsewhere or envs.VLLM_USE_MODELSCOPE):
         try:
-            read_json(args.target, "config.json")
+            read_json(engine.model, "config.json")
         except FileNotFoundError as error:
             try:
-                read_json(args.target, "params.json")  # Mistral's format
+                read_json(engine.model, "params.json")  # Mistral's format
             except FileNotFoundError:
                 raise error from None
-    engine = EngineArgs(
-        args.target,
-        trust_remote_code=args.trust_remote_code,
-        speculative_config={"method": METHOD, "model": args.drafter},
-    )
-    if not remote:  # a speculators checkpoint names its own target
+    if not remote:
         engine.model, engine.tokenizer, engine.speculative_config = (
             config.maybe_override_with_speculators(
-                engine.model, None, False, vllm_speculative_config=engine.speculative_config
+                engine.model,
+                engine.tokenizer,
+                False,
+                revision=engine.revision,
+                vllm_speculative_config=engine.speculative_config,
+                hf_token=engine.hf_token,
             )
         )
     return engine, engine.create_model_config()
+
+
+def _engine_config(given: "EngineArgs") -> "VllmConfig":
+    engine = copy.deepcopy(given)
+    # With any other loader, a drafter that is picked would be downloaded.
+    engine.load_format = "dummy"
+    engine.speculative_config.pop("draft_load_config", None)
+    return engine.create_engine_config()
+
+
+def _step(config: "VllmConfig") -> str:
+    """As far as the config tells. The model's layers and the card have the last word."""
+    from vllm_dflash.model_executor.config.refusals import can_draft_with
+    from vllm_dflash.model_executor.models import delta_net
+    from vllm_dflash.model_executor.obstacles import backend_obstacle, setting_obstacle
+
+    model, backend = config.model_config, config.attention_config.backend
+    reason = setting_obstacle(config, getattr(config.speculative_config, ATTRIBUTE))
+    if backend is not None and not can_draft_with(backend):
+        reason = reason or backend_obstacle(backend.name)
+    is_lfm2 = model.hf_config.model_type.startswith("lfm2")
+    if (model.is_hybrid or model.is_attention_free) and not (is_lfm2 or delta_net.fits(model)):
+        reason = reason or "this model's recurrent layers"
+    if reason:
+        return f"the fallback, because of {reason}"
+    return "captured, unless the loaded model or its attention back end rules that out"
 
 
 def _facts(drafter: Drafter) -> Iterator[tuple[str, str]]:

@@ -7,9 +7,13 @@ import sys
 from collections.abc import Sequence
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported.
+# One that passes flags on to vLLM also has `split(argv)`, and finds them in `args.flags`.
 COMMANDS = {
     "demo": ("vllm_dflash.demo", "stream a few answers, and show what speculation did"),
-    "check": ("vllm_dflash.check", "say which drafter a target gets, and whether the two fit"),
+    "check": (
+        "vllm_dflash.check",
+        "say which drafter and step a target gets, and if they fit",
+    ),
     "bench": ("vllm_dflash.bench.command", "measure the gain on your model, card and prompts"),
 }
 
@@ -21,12 +25,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=versions())
     commands = parser.add_subparsers(dest="command", required=True)
+    flags: list[str] = []
     for name, (path, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{name}: {summary}")
         if name in argv[:1]:
             module = importlib.import_module(path)
             module.add_arguments(command)
+            if hasattr(module, "split"):
+                argv, flags = module.split(list(argv))
     args = parser.parse_args(argv)
+    if flags:
+        args.flags = flags
     try:
         return module.run(args)
     except (ValueError, OSError) as error:

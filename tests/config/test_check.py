@@ -1,21 +1,22 @@
-import argparse
 import contextlib
+import dataclasses
+import inspect
 import io
+import re
 
 import pytest
 
 from tests.config import configs, layouts
 from tests.support import shared_engine, tiny
-from vllm_dflash import check
+from vllm_dflash import check, cli
+from vllm_dflash.checkpoints import files, pairs
 
 
-def command(*arguments):
+def command(*arguments, flags=()):
     layouts.inspect_models_in_process()
-    parser = argparse.ArgumentParser()
-    check.add_arguments(parser)
     output = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-        status = check.run(parser.parse_args([str(tiny.locate(name)) for name in arguments]))
+        status = cli.main(["check", *(str(tiny.locate(name)) for name in arguments), *flags])
     return status, " ".join(output.getvalue().split())
 
 
@@ -33,7 +34,73 @@ def test_a_fitting_pair_is_described(command, tmp_path):
 @process
 def test_a_target_alone_says_what_it_would_get(command):
     status, output = command("qwen3")
-    assert status == 0 and "text is copied" in output
+    assert status == 0 and "text is copied" in output and "step captured" in output
+
+
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        ("T", "--max-model-len 100"),
+        ("--trust T D", "-tp 2 --trust-remote-code"),
+        ("-- T", ""),
+        ("T --help", ""),
+    ],
+)
+def test_vllms_flags_begin_at_the_first_that_is_not_ours(ours, theirs):
+    ours, theirs = ["check", *ours.split()], theirs.split()
+    assert check.split(ours + theirs) == (ours, theirs)
+    assert not theirs or check.split([*ours, "--", *theirs]) == (ours, theirs)
+
+
+@process
+@pytest.mark.parametrize(
+    "flags, status, said",
+    [
+        (
+            "--port 1 --max-model-len 64 --return-sampling-mask --logprobs-mode processed_logprobs",
+            0,
+            "(--return-sampling-mask)",
+        ),
+        ("--speculative-config.method ngram", 2, "not the method 'ngram'"),
+        ("--pipeline-parallel-size 2", 1, "does not support pipeline parallelism"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("--data-parallel-size 2", 0, "step captured"),
+                ("--attention-backend FLEX_ATTENTION", 0, "the FLEX_ATTENTION back end (use"),
+                ("--speculative-config.use_local_argmax_reduction true", 0, "own speculator (use_"),
+                ("--speculative-config.model other", 2, "name the drafter once"),
+                ("--speculative-config.speculator_options.tree 99", 1, "speculator_options.tree"),
+            ]
+        ),
+    ],
+)
+def test_serving_flags_decide_the_step_and_the_verdict(command, flags, status, said):
+    got, output = command("qwen3", "dspark", flags=flags.split())
+    assert got == status and said in output
+
+
+@process
+def test_a_published_drafter_is_not_downloaded_and_flags_may_rule_it_out(command):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(pairs.PAIRS, str(tiny.target()), str(tiny.drafter()))
+        patch.setattr(files, "download", lambda *args: pytest.fail("downloaded"))
+        status, output = command("qwen3")
+        assert status == 0 and "family dspark" in output and "step captured" in output
+        status, output = command("qwen3", flags=["--kv-sharing-fast-prefill"])
+    assert status == 1 and "would start, but skip" in output
+
+
+@process
+def test_the_reasons_to_fall_back_name_flags_that_exist(command):
+    from vllm import EngineArgs, envs
+
+    from vllm_dflash.model_executor import limits, obstacles
+
+    text = inspect.getsource(obstacles) + inspect.getsource(limits)
+    flags = {flag.replace("-", "_") for flag in re.findall(r"--(\w[\w-]+)", text)}
+    assert flags and flags <= {field.name for field in dataclasses.fields(EngineArgs)}
+    assert set(re.findall(r"VLLM_\w+", text)) <= envs.environment_variables.keys()
 
 
 @process
