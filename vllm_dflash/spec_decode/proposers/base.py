@@ -17,13 +17,17 @@ from vllm_dflash.spec_decode.rules import Rules
 
 
 class DraftSource(Protocol):
-    """Both methods only launch device work on fixed buffers, so both can be captured."""
+    """`draft` and `learn` only launch device work on fixed buffers, so both can be captured."""
 
     def draft(self, pool: Pool, span: Span) -> None:
         """Add drafts to those of the sources before it."""
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         """Catch up with a committed step, given the target's hidden states for its rows."""
+
+    def weights_changed(self) -> None:
+        """Renew what came from either model's old weights. Do it in place: graphs read it."""
+        return None
 
 
 class Cache(Protocol):
@@ -53,6 +57,10 @@ class Proposer(DraftSource):
         self.rows = Rows.make(batch.max_num_reqs, drafter.max_num_tokens, batch.device)
         self.to_target: Tensor | None = getattr(self.model, "draft_id_to_target_id", None)
         self.to_draft = None if self.to_target is None else _inverse(self.to_target, batch)
+
+    def weights_changed(self) -> None:
+        if self.to_target is not None and self.to_draft is not None:
+            self.to_draft.copy_(_inverse(self.to_target, self.batch))
 
     def candidates(
         self, pool: Pool, hidden: Tensor, num_reqs: int, level: int | None = None

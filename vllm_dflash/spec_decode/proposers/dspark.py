@@ -15,6 +15,14 @@ from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
 class DSparkProposer(DFlashProposer):
     @cached_property
     def unembeds(self) -> Tensor:
+        return self._dense_unembeds()
+
+    def weights_changed(self) -> None:
+        super().weights_changed()
+        if (dense := self._dense_unembeds()) is not self.unembeds:
+            self.unembeds.copy_(dense)
+
+    def _dense_unembeds(self) -> Tensor:
         head = self.model.model.markov_head
         embeds, weight = head.markov_w1.weight, getattr(head.markov_w2, "weight", None)
         if weight is not None and weight.dtype == embeds.dtype:

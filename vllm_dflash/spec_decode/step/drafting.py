@@ -91,6 +91,13 @@ class Drafting:
         for source in self.sources:
             source.learn(aux_hidden_states, query_start_loc, self.verdict)
 
+    def weights_changed(self) -> None:
+        """The target's or the drafter's: what was learned from the old ones no longer holds."""
+        self.calibration.tries.zero_()
+        self.calibration.hits.zero_()
+        for source in self.sources:
+            source.weights_changed()
+
     def calls(self, limits: Limits, policy: Policy) -> Iterator[Call]:
         """Every graph that a plan can ask for, largest first."""
         for num_reqs in reversed(limits.request_sizes):
