@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from vllm.logger import init_logger
 
 from vllm_dflash import emulator
@@ -35,6 +36,26 @@ class Worker(Base):
     def trees_for_grammars(self, forced: dict[str, list[int]]) -> dict[str, DraftTree]:
         """The scheduler's call in the middle of a step: see `CapturedRun.trees`."""
         return self.model_runner.trees_for_grammars(forced)
+
+    def sleep(self, level: int = 1) -> None:
+        """Level 2 would discard the drafter too, which a trainer seldom sends again."""
+        kept = self.model_config.sleep_preserve_parameter_names
+        if not any(pattern.startswith("draft.") for pattern in kept):
+            self.model_config.sleep_preserve_parameter_names = [*kept, "draft.*"]
+        super().sleep(level)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_weights(*args, **kwargs)
+        self._weights_changed()
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        self._weights_changed()
+
+    @torch.inference_mode()
+    def _weights_changed(self) -> None:
+        if parts := self.model_runner.parts:
+            parts.drafting.weights_changed()
 
     def speculation_summary(self) -> dict[str, Any]:
         """What has run since the last call. For `collective_rpc`."""
