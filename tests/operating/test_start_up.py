@@ -1,11 +1,13 @@
-"""What engines of their own print and offer: with statistics off, and under another method."""
+"""What engines of their own print and offer: with statistics off, apart, or not ours."""
 
+import os
 import re
 from unittest import mock
 
 import pytest
 
-from tests.support import forked, generate, prompts, scheduler, start
+from tests.support import drafter, forked, generate, prompts, scheduler, start, target
+from tests.support.engines import DEFAULTS, OURS
 from tests.support.logs import logged
 from tests.support.tiny import LIVE
 from vllm_dflash.switch import speculation
@@ -47,3 +49,21 @@ def test_other_methods_get_no_metric_of_ours_and_no_switch():
     assert names and not any("dflash" in name for name in names)
     with pytest.raises(ValueError, match="was not started with"):
         speculation(llm, False)
+
+
+@forked
+@pytest.mark.slow
+def test_an_llm_switches_an_engine_in_another_process():
+    from vllm import LLM
+
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"  # vLLM's default
+    spec = dict(method=OURS, model=str(drafter()), speculator_options={"policy": "ema"})
+    args = dict(enforce_eager=True, per_request_spec_decode_metrics="summary", **SMALL)
+    llm = LLM(str(target()), speculative_config=spec, **DEFAULTS | args)
+    try:
+        for enabled in (False, True):
+            assert speculation(llm, enabled) == speculation(llm) == enabled
+            (output,) = generate(llm, prompts(3), max_tokens=6)
+            assert (output.outputs[0].spec_decode_metrics.num_draft_tokens > 0) == enabled
+    finally:
+        llm.llm_engine.engine_core.shutdown()
