@@ -81,7 +81,9 @@ class CapturedRun:
             parts = tree.token, tree.parent, tree.num_verified
             self.copies = [async_copy_to_np(part[: len(self.req_ids)]) for part in parts]
             self.arranged = mark()
-        self.shape = step.forward(self.work)
+        self.shape = shape = step.shape(self.work)
+        step.place(shape)
+        step.forward(shape)
 
     def finish(self, masks: TreeMasks | None) -> PendingOutput:
         step, work, req_ids, bits = self.step, self.work, self.req_ids, None

@@ -56,19 +56,24 @@ class CapturedStep:
         """Fill `tree`. Returns the drafts' forecast, on its way to the host."""
         return self.drafting.finish(work, self.limits, self.graphs, forced)
 
-    def forward(self, work: Work) -> Shape:
+    def shape(self, work: Work, at_least: int = 0) -> Shape:
+        """That of its forward pass, padded to `at_least` tokens."""
         drafts = work.budget > 0
         shape = self.target.shape(
-            num_tokens=int(work.num_fixed.sum()) + work.budget,
+            num_tokens=max(int(work.num_fixed.sum()) + work.budget, at_least),
             max_query_len=max(int(work.num_fixed.max()), work.plan.width if drafts else 1),
             tree=work.plan.tree and drafts,
             mean_context=work.mean_context,
             lora=work.lora_slot is not None,
         )
         assert shape is not None, "the scheduler sends larger steps to the fallback"
-        self.graphs.run(self.prepare, shape.num_tokens, shape.lora)
-        self.graphs.run(self.run_target, shape)
         return shape
+
+    def place(self, shape: Shape) -> None:
+        self.graphs.run(self.prepare, shape.num_tokens, shape.lora)
+
+    def forward(self, shape: Shape) -> None:
+        self.graphs.run(self.run_target, shape)
 
     def sample(
         self, work: Work, shape: Shape, masks: HostMasks | None
