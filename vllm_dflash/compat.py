@@ -10,6 +10,7 @@ import vllm
 from torch import Tensor
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.cudagraph_pool import capture_pool
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.parallel_state import graph_capture
 from vllm.platforms import current_platform
 from vllm.triton_utils import tl, triton
@@ -58,6 +59,32 @@ def recording_graphs(config: Any, device: torch.device) -> Iterator[Callable[...
             return graph
 
         yield record
+
+
+def drain_transfers(hooks: Any, scheduled: Any, stock_step: bool) -> None:
+    """Let a K/V connector finish reading the blocks that this step reuses, before we draft.
+
+    0.36's own step begins with this. 0.35's does it just before the forward pass, which is after
+    our drafter has written; doing it again there finds nothing left to wait for.
+    """
+    if IS_0_35:
+        get_kv_transfer_group().handle_preemptions(scheduled.kv_connector_metadata)
+    elif not stock_step:
+        hooks.handle_preemptions(scheduled)
+
+
+def reads_cache_after_output(hooks: Any) -> bool:
+    """Whether a K/V connector takes a step's output to mean that its blocks are written."""
+    if IS_0_35:  # its connectors do not say
+        return True
+    return hooks.requires_step_completion
+
+
+def with_checksums(hooks: Any, output: Any) -> Any:
+    """The output, made to wait for the checksums of the K/V that a connector has moved."""
+    if IS_0_35:
+        return output
+    return hooks.add_kv_checksums(output)
 
 
 def lora_embedding_indices(slots: Tensor, vocab_size: int) -> Tensor:

@@ -3,6 +3,7 @@
 GPU = "vllm.v1.worker.gpu"
 ATTENTION = "vllm.model_executor.layers.attention.Attention"
 FLASH, TRITON = "vllm.v1.attention.backends.flash_attn", "vllm.v1.attention.backends.triton_attn"
+CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1"
 GROUP = "vllm.v1.worker.utils.AttentionGroup"
 RUNNER = f"{GPU}.model_runner.GPUModelRunner"
 SHAPE = f"{GPU}.cudagraph_utils.BatchExecutionDescriptor"
@@ -13,7 +14,10 @@ LFM2 = "vllm_dflash.model_executor.models.lfm2"
 # By module of ours: the class of an expression that has no annotation, or too wide a one.
 # What the code does with that expression is then checked like anything else.
 HINTS = {
-    "compat": {"scheduled": "vllm.v1.core.sched.output.SchedulerOutput"},
+    "compat": {
+        "scheduled": "vllm.v1.core.sched.output.SchedulerOutput",
+        "hooks": f"{GPU}.kv_connector.KVConnector",
+    },
     "model_executor.attention.backends": {
         "layer": ATTENTION,
         "layer.impl": f"{TRITON}.TritonAttentionImpl",
@@ -53,7 +57,7 @@ HINTS = {
     "model_executor.models.mamba2": {"group": GROUP},
     "model_executor.patches": {
         "builder": f"{FLASH}.FlashAttentionMetadataBuilder",
-        "connector": "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1",
+        "connector": CONNECTOR,
         "manager": "vllm.lora.model_manager.LoRAModelManager",
         "runner": RUNNER,
         "scheduler": "vllm_dflash.model_executor.scheduler.Scheduler",
@@ -73,6 +77,7 @@ HINTS = {
         "spec": "vllm.config.SpeculativeConfig",
         "spec.speculator_config": f"{GPU}.spec_decode.dflash.config.DFlashSpeculatorConfig",
     },
+    "model_executor.transfer": {"layer": ATTENTION, "kind": CONNECTOR, "self.connector": CONNECTOR},
     "spec_decode.proposers.base": {"self.model": DFLASH},
     "spec_decode.proposers.dflash": {"self.model": DFLASH},
     "spec_decode.proposers.dspark": {

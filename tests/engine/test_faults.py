@@ -7,7 +7,15 @@ import pytest
 from tests.engine import models
 from tests.engine.engines import launch
 from tests.engine.steps import accepted, watch
-from tests.support import assert_matches_transformers, forked, generate, greedy, prompts, scheduler
+from tests.support import (
+    ON_FALLBACK,
+    assert_matches_transformers,
+    forked,
+    generate,
+    greedy,
+    prompts,
+    scheduler,
+)
 
 
 @forked
@@ -42,11 +50,16 @@ def test_a_connector_that_saves_layer_by_layer_gets_the_drafters_too(family, tmp
     llm = launch("qwen3", family, spec=spec, options=options, kv_transfer_config=connector)
     with watch(llm) as steps:
         first, again = (generate(llm, prompts(40), max_tokens=8)[0] for _ in range(2))
+    assert all(step.captured and not step.missed_graph for step in steps)
     stored = {file.name for file in tmp_path.glob("*/*.safetensors")}
     assert len(stored) == 4 + {"dflash": 2, "eagle3": 1}[family]
     assert again.num_cached_tokens and not first.num_cached_tokens
     assert_matches_transformers([first, again])
     assert accepted(steps)
+    asked = prompts(20, seed=1)  # and on the fallback, which could replay a graph for it
+    first, again = (generate(llm, asked, max_tokens=1, **ON_FALLBACK)[0] for _ in range(2))
+    assert again.num_cached_tokens and not first.num_cached_tokens
+    assert_matches_transformers([first, again])
 
 
 @forked

@@ -1,16 +1,18 @@
 """Takes one scheduled batch through the captured step, across vLLM's calls to the runner."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_dflash.model_executor.messages import DraftTree, Order, TreeMasks
 from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, mark, unpack_output
 from vllm_dflash.model_executor.target import TargetModel
+from vllm_dflash.model_executor.transfer import Requests, Transfer
 from vllm_dflash.spec_decode.step.interfaces import Shape, Work
 from vllm_dflash.spec_decode.step.sampling import HostMasks
 from vllm_dflash.spec_decode.step.step import CapturedStep
@@ -26,8 +28,11 @@ class CapturedRun:
         states: RequestState,
         scheduled: SchedulerOutput,
         order: Order,
+        transfer: Transfer | None,
     ) -> None:
         self.step, self.order, self.misses = step, order, step.graphs.misses
+        self.target, self.transfer = target, transfer
+        self.unseen = transfer.unseen if transfer else nullcontext
         drafts, counts = scheduled.scheduled_spec_decode_tokens, scheduled.num_scheduled_tokens
         self.req_ids = req_ids = [*drafts, *(req_id for req_id in counts if req_id not in drafts)]
         idx_mapping = np.array([states.req_id_to_index[req_id] for req_id in req_ids])
@@ -83,9 +88,20 @@ class CapturedRun:
             self.arranged = mark()
         self.shape = shape = step.shape(self.work)
         step.place(shape)
-        step.forward(shape)
+        if self.transfer:
+            self._load(self.transfer, shape)
+        with self.unseen():
+            step.forward(shape)
 
-    def finish(self, masks: TreeMasks | None) -> PendingOutput:
+    def _load(self, transfer: Transfer, shape: Shape) -> None:
+        step, work, metadata = self.step, self.work, None
+        if self.order.load.prefill:
+            metadata = self.target.cache.for_backend(step.rows, shape, step.rows.seq_lens, True)
+        idx_mapping = step.batch.idx_mapping[: len(self.req_ids)]
+        num_tokens = int(work.num_fixed.sum()) + work.budget
+        transfer.load(Requests(self.req_ids, idx_mapping, num_tokens), metadata)
+
+    def finish(self, masks: TreeMasks | None) -> AsyncModelRunnerOutput:
         step, work, req_ids, bits = self.step, self.work, self.req_ids, None
         if self.shape is None:  # held for grammars whose requests have ended since
             self._forward({})
@@ -95,7 +111,8 @@ class CapturedRun:
             bits = HostMasks(at, masks.num_nodes, masks.grammar_bitmask)
         packed, scores = step.sample(work, self.shape, bits)
         verifying = Span(self.drafting.end, mark())
-        step.commit(self.shape)
+        with self.unseen():
+            step.commit(self.shape)
         missed = step.graphs.misses > self.misses
         measures = Measures(self.drafting, verifying, missed, self.forecast)
 
@@ -106,7 +123,8 @@ class CapturedRun:
                 output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req
             return output
 
-        return PendingOutput(read)
+        pending = PendingOutput(read)
+        return self.transfer.save(pending) if self.transfer else pending
 
     def _positions(self, req_ids: Sequence[str]) -> list[int]:
         positions = {req_id: i for i, req_id in enumerate(self.req_ids)} if req_ids else {}

@@ -2,7 +2,6 @@
 
 from vllm import envs
 from vllm.config import CUDAGraphMode
-from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -15,6 +14,7 @@ from vllm_dflash.model_executor.attention.target_cache import target_groups
 from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
 from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
 from vllm_dflash.model_executor.models.recurrence import recurrence_type
+from vllm_dflash.model_executor.transfer import has_connector, runs_between_layers
 from vllm_dflash.settings import Settings
 from vllm_dflash.spec_decode.nodes import STEPWISE_BEAM
 from vllm_dflash.spec_decode.policy.plan import Limits
@@ -39,7 +39,9 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
         "data or context parallelism": runner.dp_size > 1 or runner.use_dcp or runner.pcp_manager,
         "expert load balancing or micro-batches": parallel.enable_eplb or parallel.use_ubatching,
         "batch-sharded sampling": runner.batch_sharder is not None,
-        "a cache connector": has_kv_transfer_group() or config.ec_transfer_config is not None,
+        "a K/V connector that works between layers": runs_between_layers(config),
+        "a K/V connector on recurrent layers": has_connector(config) and model.is_hybrid,
+        "an encoder cache connector": config.ec_transfer_config is not None,
         "auxiliary outputs": config.aux_output_config.enabled or sampler.return_sampling_mask,
         "a custom logits processor": len(sampler.logits_processors) > BUILT_IN_PROCESSORS,
         "counting NaNs or replaying traces": sampler.compute_nans or sampler.trace_replay_state,

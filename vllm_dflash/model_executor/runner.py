@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 
-from vllm_dflash.compat import recording_graphs
+from vllm_dflash.compat import drain_transfers, recording_graphs
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.captured import CapturedRun
 from vllm_dflash.model_executor.fallback.connector import transferring
@@ -28,6 +29,7 @@ from vllm_dflash.model_executor.sizes import largest_batch
 from vllm_dflash.model_executor.speculator import DrafterSpeculator, StandIn
 from vllm_dflash.model_executor.tally import Tally
 from vllm_dflash.model_executor.target import TargetModel
+from vllm_dflash.model_executor.transfer import Transfer
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Mode
@@ -117,6 +119,9 @@ class Runner(FallbackRunner):
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         self.order = order = order_of(scheduler_output)
+        connected = order is not None and has_kv_transfer_group()
+        if order and connected and self.fallback:
+            drain_transfers(self.kv_connector, scheduler_output, stock_step=not order.captured)
         if order is None or not order.captured:
             if order and isinstance(self.model_state, DeltaNetModelState):
                 drafting = len(scheduler_output.scheduled_spec_decode_tokens)
@@ -131,7 +136,10 @@ class Runner(FallbackRunner):
             for req_id, updates in scheduler_output.encoder_input_updates.items():
                 self.encoder_cache.update_encoder_inputs(req_id, updates)
         self.block_tables.apply_staged_writes()
-        self.run = CapturedRun(self.step, self.target, self.req_states, scheduler_output, order)
+        transfer = Transfer(self, scheduler_output) if connected else None
+        self.run = CapturedRun(
+            self.step, self.target, self.req_states, scheduler_output, order, transfer
+        )
         self.run.launch()
         return None
 

@@ -72,7 +72,7 @@ class TargetCache:
 
     def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:
         if shape.kernel is Kernel.BACKEND:
-            return self._for_backend(rows, shape, rows.seq_lens, causal=True)
+            return self.for_backend(rows, shape, rows.seq_lens, causal=True)
         batch, long = self.batch, shape.kernel is Kernel.LONG
         num_reqs = min(shape.num_tokens, self.tree_requests if long else batch.max_num_reqs)
         requests = batch.idx_mapping, batch.num_reqs
@@ -88,7 +88,7 @@ class TargetCache:
             if long and all(backend.reads_context(self.layers[name]) for name in names):
                 if contexts is None:  # one call builds every group's
                     lengths = rows.seq_lens - rows.query_start_loc.diff()
-                    contexts = self._for_backend(rows, shape, lengths, causal=False)
+                    contexts = self.for_backend(rows, shape, lengths, causal=False)
                 context = ContextPass(backend, contexts[names[0]], batch.num_computed_tokens)
                 metadata = RowMetadata(work, table, USUAL_ROWS, short=True, context=context)
             else:
@@ -96,7 +96,7 @@ class TargetCache:
             by_layer |= dict.fromkeys(names, metadata)
         return by_layer
 
-    def _for_backend(
+    def for_backend(
         self, rows: Rows, shape: Shape, seq_lens: torch.Tensor, causal: bool
     ) -> dict[str, Any]:
         """The back end's builder runs inside the graph."""

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCu
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.transfer import has_connector
 from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 from vllm_dflash.spec_decode.step.step import CapturedStep
 
@@ -45,6 +46,7 @@ class SharedGraphs(ModelCudaGraphManager):
     def __init__(self, runner: GPUModelRunner, step: CapturedStep) -> None:
         super().__init__(runner.vllm_config, runner.device, CUDAGraphMode.NONE, {1: 1})
         self.step, self.inputs = step, runner.input_buffers
+        self.connected = has_connector(runner.vllm_config)
 
     def needs_capture(self) -> bool:
         return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
@@ -63,7 +65,10 @@ class SharedGraphs(ModelCudaGraphManager):
     ) -> BatchExecutionDescriptor:
         step, longest = self.step, max_query_len or num_tokens
         shape = step.target.shape(num_tokens, longest, False, math.inf, num_active_loras > 0)
-        if shape is None or (step.run_target, shape) not in step.graphs.captured:
+        # vLLM gives no length for a step with a prompt. There a connector must hear from each
+        # layer, and its step leaves that to the layers.
+        unheard = self.connected and max_query_len is None
+        if shape is None or unheard or (step.run_target, shape) not in step.graphs.captured:
             return BatchExecutionDescriptor(
                 CUDAGraphMode.NONE, num_tokens, num_reqs, num_active_loras=num_active_loras
             )
