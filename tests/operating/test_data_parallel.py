@@ -5,7 +5,16 @@ import multiprocessing
 
 import pytest
 
-from tests.support import assert_matches_transformers, drafter, forked, greedy, prompts, tiny
+from tests.hybrids.models import gated_delta_net
+from tests.support import (
+    ON_FALLBACK,
+    assert_matches_transformers,
+    drafter,
+    forked,
+    greedy,
+    prompts,
+    tiny,
+)
 from tests.support.engines import DEFAULTS, OURS
 from tests.support.plans import RandomPolicy
 
@@ -24,7 +33,16 @@ def write_experts(path, kind):
     tiny.change_config(path, num_hidden_layers=2, num_nextn_predict_layers=1)
 
 
-async def serve(target, spec, **engine_args):
+class Probe:
+    """A worker extension."""
+
+    def placement(self):
+        (model,) = self.model_runner.eplb_state.model_states.values()
+        return model.physical_to_logical_map.tolist()
+
+
+async def serve(target, spec, traffic, **engine_args):
+    """`traffic` is given a way to ask a rank, and the engine. Returns its result and the config."""
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -34,44 +52,105 @@ async def serve(target, spec, **engine_args):
         return RandomPolicy(real(options, limits), limits, multiprocessing.current_process().name)
 
     scheduler.make_policy = random_policy  # the engines are forked from this process
-    sizes = dict(max_num_seqs=2, max_num_batched_tokens=32, data_parallel_size=2)
-    args = AsyncEngineArgs(str(target), speculative_config=spec, **DEFAULTS | sizes | engine_args)
-    engine = AsyncLLM.from_engine_args(args)
+    graphs = dict(prefill_cudagraph_capture_token_sizes=[4, 12, 24])  # and none for 25 to 32 tokens
+    sizes = dict(max_num_seqs=2, max_num_batched_tokens=32, compilation_config=graphs)
+    settings = DEFAULTS | sizes | dict(data_parallel_size=2) | engine_args
+    engine = AsyncLLM.from_engine_args(
+        AsyncEngineArgs(str(target), speculative_config=spec, **settings)
+    )
 
-    async def ask(rank, length, max_tokens):
-        params = greedy(max_tokens=max_tokens)
+    async def ask(rank, length, max_tokens, **fields):
+        params = greedy(max_tokens=max_tokens, **fields)
         prompt = {"prompt_token_ids": prompts(length, seed=length)[0]}
         answers = engine.generate(prompt, params, str(length), data_parallel_rank=rank)
         return [answer async for answer in answers][-1]
 
     try:
         async with asyncio.timeout(STALL_S):
-            outputs = [await ask(0, 5, 6)]  # the other rank idles from the very first step
-            outputs += await asyncio.gather(ask(0, 3, 14), ask(0, 9, 5), ask(1, 40, 20))
-        return outputs, engine.vllm_config
+            return await traffic(ask, engine), engine.vllm_config
     finally:
         engine.shutdown()
+
+
+async def uneven(ask, engine):
+    outputs = [await ask(0, 5, 6)]  # the other rank idles from the very first step
+    return outputs + await asyncio.gather(ask(0, 3, 14), ask(0, 9, 5), ask(1, 40, 20))
+
+
+def counted(name):
+    """One of our counters or vLLM's, for each rank."""
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    values = {m.labels["engine"]: m.value for m in get_metrics_snapshot() if m.name == name}
+    return [values["0"], values["1"]]
+
+
+def assert_both_ranks_speculated(captured):
+    assert all(counted("vllm:spec_decode_num_accepted_tokens"))
+    steps, fallbacks = counted("vllm:dflash_steps"), counted("vllm:dflash_steps_general")
+    assert [n > slow for n, slow in zip(steps, fallbacks, strict=True)] == [captured] * 2
+
+
+def sparse_target():
+    return tiny.target(kind="qwen3_moe", head_dim=tiny.HEAD, **tiny.EXPERTS)
+
+
+def drafting(family="dspark"):
+    return {"method": OURS, "num_speculative_tokens": 2, "model": str(drafter(family))}
 
 
 @forked
 @pytest.mark.parametrize("case", ["dense", "sliced experts", "whole experts", "experts draft"])
 def test_ranks_with_different_plans_and_an_idle_rank(case):
-    from vllm.v1.metrics.reader import get_metrics_snapshot
-
     from vllm_dflash.settings import settings_of
 
-    spec = {"method": OURS, "num_speculative_tokens": 2}
     if experts_draft := case == "experts draft":
         target = tiny.written(write_experts, "experts", {})
+        spec = {"method": OURS, "num_speculative_tokens": 2}
     else:
-        sparse = dict(kind="qwen3_moe", head_dim=tiny.HEAD, **tiny.EXPERTS)
-        target = tiny.target() if case == "dense" else tiny.target(**sparse)
-        spec["model"] = str(drafter("dspark"))
+        target, spec = tiny.target() if case == "dense" else sparse_target(), drafting()
     whole = case == "whole experts"
-    outputs, config = asyncio.run(serve(target, spec, enable_expert_parallel=whole))
+    outputs, config = asyncio.run(serve(target, spec, uneven, enable_expert_parallel=whole))
 
     assert settings_of(config).delegated == experts_draft
     assert_matches_transformers(outputs, target)
-    metrics = {(m.name, m.labels.get("engine")): m for m in get_metrics_snapshot()}
-    for engine in "01":
-        assert metrics["vllm:spec_decode_num_accepted_tokens", engine].value > 0
+    assert_both_ranks_speculated(captured=not experts_draft)
+
+
+@pytest.mark.slow
+@forked
+@pytest.mark.parametrize("kind", ["qwen3_moe", "lfm2_moe", "qwen3_5_moe_text"])
+def test_a_captured_step_beside_the_fallback_and_beside_a_step_with_no_graph(kind):
+    async def traffic(ask, engine):
+        outputs = await uneven(ask, engine)
+        steady = asyncio.create_task(ask(0, 4, 48))
+        outputs += [await ask(1, 6, 6, **ON_FALLBACK), await ask(1, 64, 2)]
+        return [*outputs, await steady]
+
+    if kind == "qwen3_5_moe_text":
+        target = gated_delta_net(kind)
+    else:
+        target = sparse_target() if kind == "qwen3_moe" else tiny.target(kind)
+    outputs, _ = asyncio.run(serve(target, drafting("eagle3"), traffic))
+    assert_matches_transformers(outputs, target)
+    assert_both_ranks_speculated(captured=True)
+    # The first rank's own steps all had graphs.
+    assert counted("vllm:dflash_steps_general")[0] == 0
+    assert 0 < counted("vllm:dflash_steps_missed_graph")[0] < counted("vllm:dflash_steps")[0]
+
+
+@pytest.mark.slow
+@forked
+def test_experts_move_between_ranks_under_load_balancing():
+    async def traffic(ask, engine):
+        before = await engine.collective_rpc("placement")
+        outputs = await uneven(ask, engine)
+        assert await engine.collective_rpc("placement") != before
+        return outputs
+
+    balancing = dict(window_size=4, step_interval=4, num_redundant_experts=2, use_async=False)
+    args = dict(enable_expert_parallel=True, enable_eplb=True, eplb_config=balancing)
+    target, probe = sparse_target(), f"{__name__}.Probe"
+    outputs, _ = asyncio.run(serve(target, drafting(), traffic, worker_extension_cls=probe, **args))
+    assert_matches_transformers(outputs, target)
+    assert_both_ranks_speculated(captured=True)

@@ -10,6 +10,7 @@ from vllm import _custom_ops
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.distributed.parallel_state import get_dp_group
 from vllm.forward_context import DPMetadata, get_forward_context
+from vllm.model_executor.layers.fused_moe.router import base_router
 
 
 class Communicator(DeviceCommunicatorBase):
@@ -52,6 +53,22 @@ def topk_softmax(
     ids.copy_(picks)
 
 
+def to_replicas(
+    topk_ids: Tensor,
+    expert_load_view: Tensor,
+    logical_to_physical_map: Tensor,
+    logical_replica_count: Tensor,
+    record_enabled: Tensor,
+    num_unpadded_tokens: Tensor,
+) -> Tensor:
+    """Under load balancing: deal each expert's tokens round its replicas, and count them."""
+    token, expert = torch.arange(len(topk_ids))[:, None], topk_ids.long()
+    replica = logical_to_physical_map[expert, token % logical_replica_count[expert]]
+    counted = ((token < num_unpadded_tokens) & record_enabled.bool()).expand_as(replica)
+    expert_load_view.index_add_(0, replica.flatten(), counted.flatten().to(expert_load_view.dtype))
+    return replica.to(topk_ids.dtype)
+
+
 def install() -> None:
     make = DPMetadata.make
 
@@ -60,5 +77,6 @@ def install() -> None:
             return make(*args)
 
     DPMetadata.make = make_on_host
+    base_router.eplb_map_to_physical_and_record = to_replicas
     _custom_ops.topk_softmax = topk_softmax
     torch.compiler.set_stance("force_eager")  # grouped routing asks for torch.compile

@@ -95,6 +95,10 @@ class EmulatedPlatform(Platform):
         return True
 
     @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
 

@@ -86,12 +86,19 @@ class CapturedRun:
             parts = tree.token, tree.parent, tree.num_verified
             self.copies = [async_copy_to_np(part[: len(self.req_ids)]) for part in parts]
             self.arranged = mark()
-        self.shape = shape = step.shape(self.work)
+        shape, ranks = step.shape(self.work), self.target.ranks
+        if ranks:
+            shape = step.shape(self.work, at_least=ranks.agree(shape, len(self.req_ids)))
+        self.shape = shape
         step.place(shape)
         if self.transfer:
             self._load(self.transfer, shape)
         with self.unseen():
-            step.forward(shape)
+            if ranks and ranks.uneven is not None:
+                step.graphs.misses += 1
+                step.run_target(shape)
+            else:
+                step.forward(shape)
 
     def _load(self, transfer: Transfer, shape: Shape) -> None:
         step, work, metadata = self.step, self.work, None

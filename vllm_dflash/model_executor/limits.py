@@ -36,8 +36,11 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
     reasons = {
         "vLLM's own speculator": settings.delegated,
         "batch invariance": envs.VLLM_BATCH_INVARIANT,  # our attention rounds in its own way
-        "data or context parallelism": runner.dp_size > 1 or runner.use_dcp or runner.pcp_manager,
-        "expert load balancing or micro-batches": parallel.enable_eplb or parallel.use_ubatching,
+        "context parallelism": runner.use_dcp or runner.pcp_manager,
+        "micro-batches": parallel.use_ubatching,
+        "elastic or fault-tolerant expert parallelism": (
+            parallel.enable_elastic_ep or parallel.enable_fault_tolerance or runner.check_ep_fault
+        ),
         "batch-sharded sampling": runner.batch_sharder is not None,
         "a K/V connector that works between layers": runs_between_layers(config),
         "a K/V connector on recurrent layers": has_connector(config) and model.is_hybrid,

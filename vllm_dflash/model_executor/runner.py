@@ -126,6 +126,8 @@ class Runner(FallbackRunner):
             if order and isinstance(self.model_state, DeltaNetModelState):
                 drafting = len(scheduler_output.scheduled_spec_decode_tokens)
                 self.order = self.model_state.narrowed(order, drafting)
+            if isinstance(self.cudagraph_manager, SharedGraphs):
+                self.cudagraph_manager.idle = self.dp_size > 1 and kwargs.get("dummy_run", False)
             return super().execute_model(scheduler_output, *args, **kwargs)
         assert self.step is not None and self.target is not None
         self.finish_requests(scheduler_output)
@@ -152,6 +154,8 @@ class Runner(FallbackRunner):
     def sample_tokens(self, grammar_output: Any) -> PendingOutput | None:
         run, self.run = self.run, None
         pending = run.finish(grammar_output) if run else super().sample_tokens(grammar_output)
+        if run:
+            self.eplb.step()  # as vLLM does after its own
         if pending is None or (order := self.order) is None:
             return pending
         return PendingOutput(lambda: self.tally.count(order, pending.get_output()), pending)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from vllm_dflash.model_executor.attention.target_cache import TargetCache, targe
 from vllm_dflash.model_executor.lora import Adapters
 from vllm_dflash.model_executor.models.delta_net.mrope import Mrope
 from vllm_dflash.model_executor.models.recurrence import recurrence_type
+from vllm_dflash.model_executor.ranks import Ranks
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Rows, Verdict
 from vllm_dflash.spec_decode.policy.plan import Limits
@@ -33,6 +35,7 @@ class TargetModel(Target):
         self.recurrence = kind(runner, batch) if kind else None
         self.mrope: Mrope | None = getattr(runner.model_state, "mrope", None)
         self.adapters = Adapters(runner, batch) if runner.lora_config else None
+        self.ranks = Ranks(runner) if runner.dp_size > 1 else None
         # Whether each set of graphs has the LoRA kernels, for a batch with adapters and without.
         self.lora_cases = [False]
         if self.adapters:
@@ -55,7 +58,9 @@ class TargetModel(Target):
     def shapes(self) -> Iterator[Shape]:
         limits, length = self.limits, self.runner.max_model_len
         for size in reversed(limits.token_sizes):
-            trees = {False, bool(limits.tree_nodes) and size <= limits.tree_tokens}
+            # Another data-parallel rank's step can pad a tree's to any size.
+            fits = size <= limits.tree_tokens or self.ranks is not None
+            trees = {False, bool(limits.tree_nodes) and fits}
             steps = [(1, tree, context) for tree in sorted(trees) for context in (0.0, length)]
             steps += [(size, False, math.inf), (1, False, math.inf)]
             shapes = (
@@ -72,6 +77,10 @@ class TargetModel(Target):
             self.adapters.select_for_tokens(rows.request[:num_tokens], lora)
         if self.runner.uses_inputs_embeds:  # a multimodal target takes embeddings, for text too
             self.runner.model_state.dummy_inputs_embeds(num_tokens, rows.input_ids[:num_tokens])
+        if self.runner.parallel_config.enable_eplb:
+            # Padding must not count as load on the experts. Only the device knows where it starts.
+            real: Any = rows.query_start_loc[self.cache.batch.max_num_reqs]
+            self.runner.eplb.prepare_forward(self.runner.model_config, real)
 
     def forward(self, rows: Rows, shape: Shape) -> tuple[Tensor, list[Tensor]]:
         runner, num_tokens, embeds = self.runner, shape.num_tokens, None
@@ -89,6 +98,7 @@ class TargetModel(Target):
             metadata,
             runner.vllm_config,
             num_tokens=num_tokens,
+            num_tokens_across_dp=self.ranks.counts(num_tokens) if self.ranks else None,
             cudagraph_runtime_mode=CUDAGraphMode.FULL if capturing else CUDAGraphMode.NONE,
             slot_mapping=self.cache.slots(num_tokens),
             is_padding=rows.is_padding[:num_tokens],

@@ -44,9 +44,11 @@ class SharedGraphs(ModelCudaGraphManager):
     """Replays the captured step's forward graphs, so that none is captured twice."""
 
     def __init__(self, runner: GPUModelRunner, step: CapturedStep) -> None:
-        super().__init__(runner.vllm_config, runner.device, CUDAGraphMode.NONE, {1: 1})
+        config, ragged = runner.vllm_config, runner.dp_size > 1
+        super().__init__(config, runner.device, CUDAGraphMode.NONE, {1: 1}, varlen_decode=ragged)
+        self.idle = False  # this data-parallel rank runs only to serve the others' tokens
         self.step, self.inputs = step, runner.input_buffers
-        self.connected = has_connector(runner.vllm_config)
+        self.connected = has_connector(config)
 
     def needs_capture(self) -> bool:
         return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
@@ -82,11 +84,15 @@ class SharedGraphs(ModelCudaGraphManager):
 
     def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:
         step, num_tokens = self.step, desc.num_tokens
-        for name in INPUTS:
-            ours = getattr(step.rows, name)
-            ours.copy_(getattr(self.inputs, name)[: len(ours)])
         lora = desc.num_active_loras > 0
         shape = Shape(num_tokens, desc.max_query_len or num_tokens, Kernel.BACKEND, lora)
-        step.graphs.run(step.run_target, shape)
+        if self.idle:  # recurrent layers would take vLLM's dummy rows for the last step's requests
+            step.drafting.idle()
+            step.place(shape)
+        else:
+            for name in INPUTS:
+                ours = getattr(step.rows, name)
+                ours.copy_(getattr(self.inputs, name)[: len(ours)])
+        step.forward(shape)
         last, aux = step.hidden_states
         return last[:num_tokens] if last is aux else (last[:num_tokens], [aux[:num_tokens]])
