@@ -200,7 +200,8 @@ def delta_rule(
     num_tokens, max_num_reqs = len(mixed), len(routes.first)
     units = current_platform.num_compute_units(mixed.device.index)
     share = triton.next_power_of_2(triton.cdiv(sizes.channels, sizes.parts))
-    stages = 2 if mixed.element_size() == 2 else 1  # as many chunks as fit shared memory
+    # As many chunks as fit shared memory, of which AMD's cards have 64 KiB.
+    stages = 2 if mixed.element_size() == 2 and not current_platform.is_rocm() else 1
     for is_wide, rows in enumerate(tiling):
         if not rows:
             continue
