@@ -1,0 +1,149 @@
+"""Records the kernel launches of engines with real head sizes, in bfloat16. No kernel runs."""
+
+import contextlib
+import itertools
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from tests.engine.engines import launch
+from tests.hybrids.models import DELTA_NET
+from tests.support import drafter, target, worker
+from vllm_dflash import emulator
+
+KERNELS = "vllm_dflash.spec_decode.kernels"
+VOCAB = dict(vocab_size=151_936)
+HEADS = dict(head_dim=128, num_attention_heads=8, num_key_value_heads=2)
+UNITS = 132  # multiprocessors
+
+
+def emptied(value):
+    """Compiling takes only the type of each tensor."""
+    if isinstance(value, torch.Tensor):
+        return torch.zeros(16, dtype=value.dtype)
+    return value._make(map(emptied, value)) if hasattr(value, "_make") else value
+
+
+def outline(value):
+    if isinstance(value, tuple):
+        return tuple(map(outline, value))
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    return value if isinstance(value, bool) else type(value)
+
+
+@contextlib.contextmanager
+def recording(path, tiled=("_attend", "_solve", "_apply", "_write_states")):
+    """Keeps a kernel's first launch with each set of types and flags: graphs come largest first.
+
+    Of the `tiled` kernels, whose constants set their shared memory, it keeps every variant.
+    """
+    emulator.install()
+    from triton.runtime.interpreter import InterpretedFunction
+    from vllm.platforms import current_platform
+
+    launches = {}
+
+    def record(kernel, *args, grid, warmup, **options):
+        function = kernel.fn
+        if function.__module__.startswith(KERNELS):
+            key = function.__name__, outline(args)
+            if function.__name__ in tiled:
+                named = zip(function.__code__.co_varnames, args, strict=False)
+                key += (*(value for name, value in named if name.isupper()), *options.values())
+            found = function.__module__, function.__name__, [*map(emptied, args)], options
+            launches.setdefault(key, found)
+
+    def is_cuda(tensor):  # to our kernels' callers, and not to vLLM
+        return sys._getframe(1).f_globals["__name__"].startswith(KERNELS)
+
+    with (
+        mock.patch.object(InterpretedFunction, "run", record),
+        mock.patch.object(torch.Tensor, "is_cuda", property(is_cuda)),
+        mock.patch.multiple(
+            type(current_platform),
+            supported_dtypes=[torch.bfloat16],
+            is_arch_support_pdl=lambda self: True,
+            num_compute_units=lambda self, index=0: UNITS,
+        ),
+    ):
+        yield
+    torch.save(list(launches.values()), path)
+
+
+def capture(model, family, **engine_args):
+    """An engine that has captured its graphs. It cannot run a step, so it skips its warm-up."""
+    from vllm.v1.worker import gpu_worker
+
+    def capture_only(self):
+        self.model_runner.capture_model()
+        return gpu_worker.CompilationTimes(0, 0)
+
+    sizes = dict(
+        prefill_cudagraph_capture_token_sizes=[64, 512],
+        decode_cudagraph_capture_request_sizes=[32],
+    )
+    large = dict(max_num_seqs=32, max_num_batched_tokens=512, kv_cache_memory_bytes=128 << 20)
+    with mock.patch.object(gpu_worker.Worker, "_compile_or_warm_up_model", capture_only):
+        return launch(
+            model,
+            drafter(family, **VOCAB, **HEADS),
+            dtype="bfloat16",
+            compilation_config=sizes,
+            **large | engine_args,
+        )
+
+
+def dense():
+    from vllm_dflash.spec_decode.kernels.chains import match_chains
+
+    capture(target("qwen3", **VOCAB, **HEADS), "dspark", enable_lora=True, max_loras=2)
+    ids = torch.zeros(2, dtype=torch.int32)
+    match_chains(ids.long(), ids, ids, 16)  # the fallback's, outside any graph
+
+
+def short_convolutions():
+    capture(target("lfm2", **VOCAB, conv_dim=64), "eagle3")
+
+
+def delta_nets():
+    from vllm_dflash.spec_decode.kernels.mrope import rope_positions
+
+    sizes = dict(linear_key_head_dim=128, linear_value_head_dim=128)
+    config = DELTA_NET | VOCAB | HEADS | sizes
+    llm = capture(target("qwen3_5_text", **config), "dflash", enable_prefix_caching=True)
+    step, ids = worker(llm).model_runner.step, torch.zeros(3, 16, dtype=torch.int32)
+    rope_positions(ids.long(), step.rows, step.batch, ids, ids[0], ids[0])  # with a vision tower
+
+
+def delta_nets_on_rocm():
+    from vllm_dflash.spec_decode.kernels import delta_rule
+
+    amd = SimpleNamespace(is_rocm=lambda: True, num_compute_units=lambda index: UNITS)
+    with mock.patch.object(delta_rule, "current_platform", amd):
+        delta_nets()
+
+
+def attention():
+    """Every tuning, for each head size and both kinds of cache."""
+    from vllm_dflash.spec_decode.buffers import PageTable, Rows
+    from vllm_dflash.spec_decode.kernels import attention, tiles, tuning
+
+    rows, ids = Rows.make(4, 16, "cpu"), torch.zeros(4, 16, dtype=torch.int32)
+    work = tiles.Pass(rows, rows.query_start_loc, ids[0], ids[0], 4, 16)
+    loads = list(itertools.product((1, 1 << 20), (None, 16, 32)))
+    for size, dtype in itertools.product((64, 128, 256), (torch.bfloat16, torch.float8_e4m3fn)):
+        query = torch.zeros(16, 8, size, dtype=torch.bfloat16)
+        cache = torch.zeros(4, 2, 16, 2 * size, dtype=dtype)
+        scale = None if dtype == query.dtype else torch.ones(1)
+        layer = attention.Layer(1.0, descales=(None, scale, scale))
+        for each in {tuning.tuning_for(*load, 2 * size, UNITS) for load in loads}:
+            planned = tiles.plan_tiles(work, 2, 4, each)
+            attention.attend(query, query, cache, PageTable(ids, 16, 16), work, planned, layer)
+
+
+def record(source, path):
+    with recording(path):
+        source()
