@@ -58,7 +58,9 @@ HINTS = {
     "model_executor.patches": {
         "builder": f"{FLASH}.FlashAttentionMetadataBuilder",
         "connector": CONNECTOR,
+        "graphs": f"{GPU}.cudagraph_utils.CudaGraphManager",
         "manager": "vllm.lora.model_manager.LoRAModelManager",
+        "other": f"{GPU}.cudagraph_utils.CudaGraphManager",
         "runner": RUNNER,
         "scheduler": "vllm_dflash.model_executor.scheduler.Scheduler",
         "self": "vllm.EngineArgs vllm.v1.engine.core.EngineCore "

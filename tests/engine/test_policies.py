@@ -3,11 +3,13 @@
 from itertools import pairwise
 from unittest import mock
 
+import pytest
+
 from tests.engine import models, traffic
 from tests.engine.cases import GRAMMARS, ask, assert_right
 from tests.engine.engines import launch, run_checks
-from tests.engine.steps import assert_speculated, chain, following, warm, watch
-from tests.support import assert_matches_transformers, forked, generate, prompts, worker
+from tests.engine.steps import accepted, assert_speculated, chain, following, warm, watch
+from tests.support import assert_matches_transformers, forked, generate, greedy, prompts, worker
 
 
 def switches(llm, measure, tokens):
@@ -72,4 +74,19 @@ def test_a_family_with_no_proposer_of_ours():
     with watch(llm) as steps:
         assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=12))
     assert_speculated(steps)
+    assert any(step.prefill for step in steps) and not any(step.missed_graph for step in steps)
     traffic.change_plans(llm, "qwen3", (1, 13, 70), 12)
+
+
+@pytest.mark.slow
+@forked
+def test_an_engine_held_to_the_fallback_replays_graphs_for_prompts_beside_drafts():
+    from vllm_dflash.model_executor import limits
+
+    with mock.patch.object(limits, "capture_obstacle", return_value="this test"):
+        llm = launch("qwen3", "dspark", options={"policy": "fixed"})
+    asked = [greedy(max_tokens=n) for n in (12, 3, 12, 12, 6)]  # the last joins the others late
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9, 1, 13, 21), asked))
+    assert accepted(steps, lambda step: step.prefill)
+    assert not any(step.captured or step.missed_graph for step in steps)

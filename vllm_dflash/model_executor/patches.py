@@ -186,6 +186,19 @@ def replace_part(owner: Any, name: str, part: Any) -> None:
     setattr(owner, name, part)
 
 
+def add_graphs(graphs: Any, other: Any) -> None:
+    """One manager captures the other's graphs too, for the batches that none of its own takes.
+
+    No mode of vLLM's has both whole graphs for prompts and graphs for each width.
+    """
+    planned = _expect(graphs, "_capture_descs", dict)
+    candidates = _expect(graphs, "_candidates", dict)
+    for mode, shapes in other._capture_descs.items():
+        planned[mode] = sorted([*planned.get(mode, ()), *shapes], key=lambda s: -s.num_tokens)
+    for size, shapes in other._candidates.items():
+        candidates.setdefault(size, []).extend(shapes)
+
+
 @contextmanager
 def drafts_sorted_first(runner: Any) -> Iterator[None]:
     """vLLM sorts a prompt chunk of the full width ahead of requests that verify no drafts.

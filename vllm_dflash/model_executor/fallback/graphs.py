@@ -8,8 +8,11 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.attention.backends import backend_of
+from vllm_dflash.model_executor.attention.target_cache import target_groups
 from vllm_dflash.model_executor.transfer import has_connector
 from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 from vllm_dflash.spec_decode.step.step import CapturedStep
@@ -23,21 +26,43 @@ def plan_graphs_per_width(runner: GPUModelRunner, widths: dict[int, int]) -> Non
     # Data-parallel ranks choose their own widths, so they need graphs that take any.
     support = get_attn_cg_support(runner.attn_groups, config).min_cg_support
     ragged = runner.dp_size > 1 and support == AttentionCGSupport.ALWAYS
+    mode, cases = runner.compilation_config.cudagraph_mode, runner.lora_capture_cases
+    whole_prompts = support == AttentionCGSupport.ALWAYS and _replays_prompts(runner)
     manager = ModelCudaGraphManager(
         config,
         runner.device,
-        runner.compilation_config.cudagraph_mode,
+        CUDAGraphMode.FULL_DECODE_ONLY if whole_prompts else mode,
         {runner.decode_query_len: runner.max_num_reqs} if ragged else widths,
-        lora_capture_cases=runner.lora_capture_cases,
+        lora_capture_cases=cases,
         varlen_decode=ragged,
         ubatch_runner=runner.ubatch_runner,
     )
+    if whole_prompts:
+        prompts = ModelCudaGraphManager(config, runner.device, CUDAGraphMode.FULL, {1: 1}, cases)
+        patches.add_graphs(manager, prompts)
     patches.replace_part(runner, "cudagraph_manager", manager)
     if (first := getattr(runner.speculator, "prefill_cudagraph_manager", None)) is not None:
         # The first pass of vLLM's speculator runs over the target's rows.
         lens = manager.decode_max_reqs
         first = type(first)(config, runner.device, first.cudagraph_mode, lens, varlen_decode=ragged)
         patches.replace_part(runner.speculator, "prefill_cudagraph_manager", first)
+
+
+def _replays_prompts(runner: GPUModelRunner) -> bool:
+    """Whether a step with a prompt gets a whole graph, as under `cudagraph_mode: FULL`.
+
+    On piecewise graphs the host launches each layer's attention, and a short step waits for it.
+    """
+    model, mode = runner.model_config, runner.compilation_config.cudagraph_mode
+    needs_the_host = (
+        has_connector(runner.vllm_config),
+        runner.use_dcp or runner.pcp_manager or runner.ubatch_runner,
+        runner.cache_config.kv_sharing_fast_prefill,
+        type(runner.model_state) is not DefaultModelState,
+        model.is_mm_prefix_lm or model.rswa_window is not None,
+    )
+    known = all(backend_of(group.backend) for group in target_groups(runner))
+    return mode.separate_routine() and known and not any(needs_the_host)
 
 
 class SharedGraphs(ModelCudaGraphManager):
