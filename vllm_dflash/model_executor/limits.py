@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from vllm_dflash.model_executor import sizes
+from vllm_dflash.model_executor import portable, sizes
 from vllm_dflash.model_executor.attention import backends
 from vllm_dflash.model_executor.attention.target_cache import target_groups
 from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
@@ -67,10 +67,17 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
         name = group.backend.get_name()
         if isinstance(group.kv_cache_spec, AttentionSpec):
             backend = backends.backend_of(group.backend)
-            takes_any = backend is not None and backend.captures_ragged_batches(group, config)
+            takes_any = backend is not None and (
+                portable.enabled() or backend.captures_ragged_batches(group, config)
+            )
         else:
             takes_any = recurrence_type(group) is not None
         reasons[f"the {name} back end"] = reasons.get(f"the {name} back end") or not takes_any
+    if portable.enabled():
+        # The fallback has graphs of its own there, whose sizes another rank could not match.
+        reasons["data parallelism on the portable path"] = runner.dp_size > 1
+        if why := tree_obstacle(runner, settings):  # our kernel has to serve every step
+            reasons[why] = True
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 from vllm_dflash.compat import drain_transfers, recording_graphs
-from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor import patches, portable
 from vllm_dflash.model_executor.captured import CapturedRun
 from vllm_dflash.model_executor.fallback.connector import transferring
 from vllm_dflash.model_executor.fallback.graphs import SharedGraphs, plan_graphs_per_width
@@ -89,6 +89,7 @@ class Runner(FallbackRunner):
             self.step = CapturedStep(
                 self.target, parts.drafting, parts.sampler, parts.hidden_states, limits
             )
+        if self.step and not portable.enabled():
             patches.replace_part(self, "cudagraph_manager", SharedGraphs(self, self.step))
         else:
             plan_graphs_per_width(self, self.policy.widths())
@@ -172,7 +173,8 @@ class Runner(FallbackRunner):
         """Only the fallback calls this."""
         if isinstance(self.model_state, DeltaNetModelState):
             self.model_state.expect(scheduler_output, self.req_states, state)
-        replays = shape.cg_mode == CUDAGraphMode.FULL
+        shared = isinstance(self.cudagraph_manager, SharedGraphs)
+        replays = shared and shape.cg_mode == CUDAGraphMode.FULL
         if replays and self.step and self.target and (recurrence := self.target.recurrence):
             batch = state.req_ids, state.idx_mapping_np, state.num_scheduled_tokens
             recurrence.before(scheduler_output, *batch)

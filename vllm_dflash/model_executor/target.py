@@ -48,7 +48,7 @@ class TargetModel(Target):
             return None
         size, lora = pad(self.limits.token_sizes, num_tokens), lora or self.lora_cases[-1]
         short = mean_context <= SHORT_CONTEXT and max_query_len <= SHORT_PROMPT
-        if tree or (short and self.cache.takes_chains):
+        if tree or self.cache.portable or (short and self.cache.takes_chains):
             return Shape(size, size, Kernel.SHORT if short else Kernel.LONG, lora)
         decode = self.limits.reach + 1
         # FlashAttention sizes its tiles for the longest request, so prompts get their own graphs.

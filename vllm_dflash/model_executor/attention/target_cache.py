@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappin
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
+from vllm_dflash.model_executor import portable
 from vllm_dflash.model_executor.attention.backend import Backend
 from vllm_dflash.model_executor.attention.backends import backend_of, outruns_backend
 from vllm_dflash.model_executor.attention.paged import ContextPass, RowMetadata, page_table, route
@@ -50,7 +51,8 @@ class TargetCache:
         # Fusing a quantisation into attention takes the back end's kernel.
         fused = runner.compilation_config.pass_config.fuse_attn_quant
         self.takes_chains = not fused and all(map(outruns_backend, own))
-        if tree_requests or self.takes_chains:
+        self.portable = portable.enabled()
+        if tree_requests or self.takes_chains or self.portable:
             route(own)
         self.movers = [
             Mover([layers[name].kv_cache for name in g.layer_names], page_table(g, self.tables))
@@ -74,7 +76,8 @@ class TargetCache:
         if shape.kernel is Kernel.BACKEND:
             return self.for_backend(rows, shape, rows.seq_lens, causal=True)
         batch, long = self.batch, shape.kernel is Kernel.LONG
-        num_reqs = min(shape.num_tokens, self.tree_requests if long else batch.max_num_reqs)
+        trees_only = long and not self.portable
+        num_reqs = min(shape.num_tokens, self.tree_requests if trees_only else batch.max_num_reqs)
         requests = batch.idx_mapping, batch.num_reqs
         work = Pass(rows, rows.query_start_loc, *requests, num_reqs, shape.num_tokens)
         contexts = None
@@ -85,7 +88,7 @@ class TargetCache:
                 group.layer_names,
                 _backend(group),
             )
-            if long and all(backend.reads_context(self.layers[name]) for name in names):
+            if trees_only and all(backend.reads_context(self.layers[name]) for name in names):
                 if contexts is None:  # one call builds every group's
                     lengths = rows.seq_lens - rows.query_start_loc.diff()
                     contexts = self.for_backend(rows, shape, lengths, causal=False)
@@ -100,6 +103,8 @@ class TargetCache:
         self, rows: Rows, shape: Shape, seq_lens: torch.Tensor, causal: bool
     ) -> dict[str, Any]:
         """The back end's builder runs inside the graph."""
+        if self.portable and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("The portable path must not capture a back end's ragged batch.")
         num_tokens = shape.num_tokens
         num_reqs = min(num_tokens, self.batch.max_num_reqs)
         by_cache: list[list[AttentionGroup]] = [[] for _ in self.runner.attn_groups]

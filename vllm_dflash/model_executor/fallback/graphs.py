@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCu
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor import patches, portable
 from vllm_dflash.model_executor.attention.backends import backend_of
 from vllm_dflash.model_executor.attention.target_cache import target_groups
 from vllm_dflash.model_executor.transfer import has_connector
@@ -21,13 +21,14 @@ INPUTS = ("input_ids", "positions", "is_padding", "query_start_loc", "seq_lens")
 
 
 def plan_graphs_per_width(runner: GPUModelRunner, widths: dict[int, int]) -> None:
-    """For an engine with no captured step. `widths` has the largest batch of each."""
+    """For an engine with no `SharedGraphs`. `widths` has the largest batch of each."""
     config = runner.vllm_config
     # Data-parallel ranks choose their own widths, so they need graphs that take any.
     support = get_attn_cg_support(runner.attn_groups, config).min_cg_support
-    ragged = runner.dp_size > 1 and support == AttentionCGSupport.ALWAYS
+    takes_any = support == AttentionCGSupport.ALWAYS and not portable.enabled()
+    ragged = runner.dp_size > 1 and takes_any
     mode, cases = runner.compilation_config.cudagraph_mode, runner.lora_capture_cases
-    whole_prompts = support == AttentionCGSupport.ALWAYS and _replays_prompts(runner)
+    whole_prompts = takes_any and _replays_prompts(runner)
     manager = ModelCudaGraphManager(
         config,
         runner.device,
