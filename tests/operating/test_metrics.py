@@ -218,12 +218,12 @@ def test_cudagraph_metrics_show_the_graphs_that_were_replayed(llm):
     llm.llm_engine._last_log_time = math.inf
     step, ran = worker(llm).model_runner.step, Counter()
 
-    def noting(work, forward=step.forward):
-        shape, tokens = forward(work), int(work.num_fixed.sum()) + work.budget
+    def noting(work, shape_of=step.shape):
+        shape, tokens = shape_of(work), int(work.num_fixed.sum()) + work.budget
         ran[str(tokens), str(shape.num_tokens)] += 1
         return shape
 
-    with random_plans(llm), mock.patch.object(step, "forward", noting):
+    with random_plans(llm), mock.patch.object(step, "shape", noting):
         generate(llm, prompts(3, 6), max_tokens=8)
         generate(llm, prompts(2), max_tokens=1)  # finishes any step that was left in flight
     with logged("Runtime Mode") as tables:

@@ -6,7 +6,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from vllm_dflash.model_executor import sizes
+from vllm_dflash.model_executor import portable, sizes
 from vllm_dflash.model_executor.attention import backends
 from vllm_dflash.model_executor.attention.target_cache import target_groups
 from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
@@ -39,6 +39,7 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
         "batch-sharded sampling (--enable-batch-sharded-sampling)": (
             runner.batch_sharder is not None
         ),
+        "expert parallelism that checks for faults (--all2all-backend)": runner.check_ep_fault,
         CUSTOM_PROCESSOR: len(runner.sampler.logits_processors) > BUILT_IN_PROCESSORS,
         "the hidden states that this model keeps for its drafter": (
             hasattr(runner.model, "get_mtp_target_hidden_states")
@@ -56,11 +57,18 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
         name = group.backend.get_name()
         if isinstance(group.kv_cache_spec, AttentionSpec):
             backend = backends.backend_of(group.backend)
-            takes_any = backend is not None and backend.captures_ragged_batches(group, config)
+            takes_any = backend is not None and (
+                portable.enabled() or backend.captures_ragged_batches(group, config)
+            )
             reason = backend_obstacle(name)
         else:
             takes_any, reason = recurrence_type(group) is not None, f"this model's {name} layers"
         reasons[reason] = reasons.get(reason) or not takes_any
+    if portable.enabled():
+        # The fallback has graphs of its own there, whose sizes another rank could not match.
+        reasons[f"data parallelism under {portable.VARIABLE}"] = runner.dp_size > 1
+        if why := tree_obstacle(runner, settings):  # our kernel has to serve every step
+            reasons[why] = True
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 

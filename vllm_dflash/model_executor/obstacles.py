@@ -8,33 +8,30 @@ from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_dflash.model_executor.config.resolve import DELEGATION
+from vllm_dflash.model_executor.transfer import has_connector, runs_between_layers
 from vllm_dflash.settings import Settings
 
 CUSTOM_PROCESSOR = "a custom logits processor (--logits-processors, or an installed plugin)"
 
 
 def setting_obstacle(config: VllmConfig, settings: Settings) -> str | None:
-    model, parallel, transfer = (
-        config.model_config,
-        config.parallel_config,
-        config.kv_transfer_config,
-    )
+    model, parallel = config.model_config, config.parallel_config
     delegation = getattr(config.speculative_config, DELEGATION, None)
     reasons = {
         f"vLLM's own speculator ({delegation})": settings.delegated,
         # Our attention rounds in its own way.
         "batch invariance (VLLM_BATCH_INVARIANT)": envs.VLLM_BATCH_INVARIANT,
-        # A dense model's ranks are independent engines.
-        "data parallelism on a mixture of experts (--data-parallel-size)": (
-            parallel.data_parallel_size > 1 and model.is_moe
-        ),
         "context parallelism (--decode-context-parallel-size, --prefill-context-parallel-size)": (
             max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
         ),
-        "expert load balancing (--enable-eplb)": parallel.enable_eplb,
+        "elastic expert parallelism (--enable-elastic-ep)": parallel.enable_elastic_ep,
+        "fault tolerance (--enable-fault-tolerance)": parallel.enable_fault_tolerance,
         "micro-batches (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
-        "a K/V connector (--kv-transfer-config, --kv-offloading-size)": (
-            transfer is not None and transfer.is_kv_transfer_instance
+        "a K/V connector that works between layers (--kv-transfer-config)": (
+            runs_between_layers(config)
+        ),
+        "a K/V connector on recurrent layers (--kv-transfer-config, --kv-offloading-size)": (
+            has_connector(config) and model.is_hybrid
         ),
         "an encoder cache connector (--ec-transfer-config)": config.ec_transfer_config is not None,
         "auxiliary outputs (--aux-output-config)": config.aux_output_config.enabled,

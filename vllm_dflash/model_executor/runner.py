@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.distributed.kv_transfer import has_kv_transfer_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 
-from vllm_dflash.compat import recording_graphs
-from vllm_dflash.model_executor import patches
+from vllm_dflash.compat import drain_transfers, recording_graphs
+from vllm_dflash.model_executor import patches, portable
 from vllm_dflash.model_executor.captured import CapturedRun
 from vllm_dflash.model_executor.fallback.connector import transferring
 from vllm_dflash.model_executor.fallback.graphs import SharedGraphs, plan_graphs_per_width
@@ -28,6 +29,7 @@ from vllm_dflash.model_executor.sizes import largest_batch
 from vllm_dflash.model_executor.speculator import DrafterSpeculator, StandIn
 from vllm_dflash.model_executor.tally import Tally
 from vllm_dflash.model_executor.target import TargetModel
+from vllm_dflash.model_executor.transfer import Transfer
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Mode
@@ -87,6 +89,7 @@ class Runner(FallbackRunner):
             self.step = CapturedStep(
                 self.target, parts.drafting, parts.sampler, parts.hidden_states, limits
             )
+        if self.step and not portable.enabled():
             patches.replace_part(self, "cudagraph_manager", SharedGraphs(self, self.step))
         else:
             plan_graphs_per_width(self, self.policy.widths())
@@ -117,10 +120,15 @@ class Runner(FallbackRunner):
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         self.order = order = order_of(scheduler_output)
+        connected = order is not None and has_kv_transfer_group()
+        if order and connected and self.fallback:
+            drain_transfers(self.kv_connector, scheduler_output, stock_step=not order.captured)
         if order is None or not order.captured:
             if order and isinstance(self.model_state, DeltaNetModelState):
                 drafting = len(scheduler_output.scheduled_spec_decode_tokens)
                 self.order = self.model_state.narrowed(order, drafting)
+            if isinstance(self.cudagraph_manager, SharedGraphs):
+                self.cudagraph_manager.idle = self.dp_size > 1 and kwargs.get("dummy_run", False)
             return super().execute_model(scheduler_output, *args, **kwargs)
         assert self.step is not None and self.target is not None
         self.finish_requests(scheduler_output)
@@ -131,7 +139,10 @@ class Runner(FallbackRunner):
             for req_id, updates in scheduler_output.encoder_input_updates.items():
                 self.encoder_cache.update_encoder_inputs(req_id, updates)
         self.block_tables.apply_staged_writes()
-        self.run = CapturedRun(self.step, self.target, self.req_states, scheduler_output, order)
+        transfer = Transfer(self, scheduler_output) if connected else None
+        self.run = CapturedRun(
+            self.step, self.target, self.req_states, scheduler_output, order, transfer
+        )
         self.run.launch()
         return None
 
@@ -144,6 +155,8 @@ class Runner(FallbackRunner):
     def sample_tokens(self, grammar_output: Any) -> PendingOutput | None:
         run, self.run = self.run, None
         pending = run.finish(grammar_output) if run else super().sample_tokens(grammar_output)
+        if run:
+            self.eplb.step()  # as vLLM does after its own
         if pending is None or (order := self.order) is None:
             return pending
         return PendingOutput(lambda: self.tally.count(order, pending.get_output()), pending)
@@ -160,7 +173,8 @@ class Runner(FallbackRunner):
         """Only the fallback calls this."""
         if isinstance(self.model_state, DeltaNetModelState):
             self.model_state.expect(scheduler_output, self.req_states, state)
-        replays = shape.cg_mode == CUDAGraphMode.FULL
+        shared = isinstance(self.cudagraph_manager, SharedGraphs)
+        replays = shared and shape.cg_mode == CUDAGraphMode.FULL
         if replays and self.step and self.target and (recurrence := self.target.recurrence):
             batch = state.req_ids, state.idx_mapping_np, state.num_scheduled_tokens
             recurrence.before(scheduler_output, *batch)

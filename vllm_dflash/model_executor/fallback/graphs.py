@@ -8,8 +8,12 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor import patches, portable
+from vllm_dflash.model_executor.attention.backends import backend_of
+from vllm_dflash.model_executor.attention.target_cache import target_groups
+from vllm_dflash.model_executor.transfer import has_connector
 from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 from vllm_dflash.spec_decode.step.step import CapturedStep
 
@@ -17,20 +21,26 @@ INPUTS = ("input_ids", "positions", "is_padding", "query_start_loc", "seq_lens")
 
 
 def plan_graphs_per_width(runner: GPUModelRunner, widths: dict[int, int]) -> None:
-    """For an engine with no captured step. `widths` has the largest batch of each."""
+    """For an engine with no `SharedGraphs`. `widths` has the largest batch of each."""
     config = runner.vllm_config
     # Data-parallel ranks choose their own widths, so they need graphs that take any.
     support = get_attn_cg_support(runner.attn_groups, config).min_cg_support
-    ragged = runner.dp_size > 1 and support == AttentionCGSupport.ALWAYS
+    takes_any = support == AttentionCGSupport.ALWAYS and not portable.enabled()
+    ragged = runner.dp_size > 1 and takes_any
+    mode, cases = runner.compilation_config.cudagraph_mode, runner.lora_capture_cases
+    whole_prompts = takes_any and _replays_prompts(runner)
     manager = ModelCudaGraphManager(
         config,
         runner.device,
-        runner.compilation_config.cudagraph_mode,
+        CUDAGraphMode.FULL_DECODE_ONLY if whole_prompts else mode,
         {runner.decode_query_len: runner.max_num_reqs} if ragged else widths,
-        lora_capture_cases=runner.lora_capture_cases,
+        lora_capture_cases=cases,
         varlen_decode=ragged,
         ubatch_runner=runner.ubatch_runner,
     )
+    if whole_prompts:
+        prompts = ModelCudaGraphManager(config, runner.device, CUDAGraphMode.FULL, {1: 1}, cases)
+        patches.add_graphs(manager, prompts)
     patches.replace_part(runner, "cudagraph_manager", manager)
     if (first := getattr(runner.speculator, "prefill_cudagraph_manager", None)) is not None:
         # The first pass of vLLM's speculator runs over the target's rows.
@@ -39,12 +49,32 @@ def plan_graphs_per_width(runner: GPUModelRunner, widths: dict[int, int]) -> Non
         patches.replace_part(runner.speculator, "prefill_cudagraph_manager", first)
 
 
+def _replays_prompts(runner: GPUModelRunner) -> bool:
+    """Whether a step with a prompt gets a whole graph, as under `cudagraph_mode: FULL`.
+
+    On piecewise graphs the host launches each layer's attention, and a short step waits for it.
+    """
+    model, mode = runner.model_config, runner.compilation_config.cudagraph_mode
+    needs_the_host = (
+        has_connector(runner.vllm_config),
+        runner.use_dcp or runner.pcp_manager or runner.ubatch_runner,
+        runner.cache_config.kv_sharing_fast_prefill,
+        type(runner.model_state) is not DefaultModelState,
+        model.is_mm_prefix_lm or model.rswa_window is not None,
+    )
+    known = all(backend_of(group.backend) for group in target_groups(runner))
+    return mode.separate_routine() and known and not any(needs_the_host)
+
+
 class SharedGraphs(ModelCudaGraphManager):
     """Replays the captured step's forward graphs, so that none is captured twice."""
 
     def __init__(self, runner: GPUModelRunner, step: CapturedStep) -> None:
-        super().__init__(runner.vllm_config, runner.device, CUDAGraphMode.NONE, {1: 1})
+        config, ragged = runner.vllm_config, runner.dp_size > 1
+        super().__init__(config, runner.device, CUDAGraphMode.NONE, {1: 1}, varlen_decode=ragged)
+        self.idle = False  # this data-parallel rank runs only to serve the others' tokens
         self.step, self.inputs = step, runner.input_buffers
+        self.connected = has_connector(config)
 
     def needs_capture(self) -> bool:
         return self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
@@ -63,7 +93,10 @@ class SharedGraphs(ModelCudaGraphManager):
     ) -> BatchExecutionDescriptor:
         step, longest = self.step, max_query_len or num_tokens
         shape = step.target.shape(num_tokens, longest, False, math.inf, num_active_loras > 0)
-        if shape is None or (step.run_target, shape) not in step.graphs.captured:
+        # vLLM gives no length for a step with a prompt. There a connector must hear from each
+        # layer, and its step leaves that to the layers.
+        unheard = self.connected and max_query_len is None
+        if shape is None or unheard or (step.run_target, shape) not in step.graphs.captured:
             return BatchExecutionDescriptor(
                 CUDAGraphMode.NONE, num_tokens, num_reqs, num_active_loras=num_active_loras
             )
@@ -77,11 +110,15 @@ class SharedGraphs(ModelCudaGraphManager):
 
     def run_fullgraph(self, desc: BatchExecutionDescriptor) -> Any:
         step, num_tokens = self.step, desc.num_tokens
-        for name in INPUTS:
-            ours = getattr(step.rows, name)
-            ours.copy_(getattr(self.inputs, name)[: len(ours)])
         lora = desc.num_active_loras > 0
         shape = Shape(num_tokens, desc.max_query_len or num_tokens, Kernel.BACKEND, lora)
-        step.graphs.run(step.run_target, shape)
+        if self.idle:  # recurrent layers would take vLLM's dummy rows for the last step's requests
+            step.drafting.idle()
+            step.place(shape)
+        else:
+            for name in INPUTS:
+                ours = getattr(step.rows, name)
+                ours.copy_(getattr(self.inputs, name)[: len(ours)])
+        step.forward(shape)
         last, aux = step.hidden_states
         return last[:num_tokens] if last is aux else (last[:num_tokens], [aux[:num_tokens]])
