@@ -24,6 +24,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     draft_window: Literal["auto"] | Annotated[int, Meta(ge=1, lt=1 << 31)] | None = "auto"
     tree: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_TREE)] = "auto"
     copy: Literal["auto"] | bool = "auto"
+    find_drafter: bool = True
 
 
 _ALLOWED = {
@@ -34,6 +35,7 @@ _ALLOWED = {
     "draft_window": '"auto", a number of tokens from 1 up, or null for all',
     "tree": f'"auto", or a number of nodes from 0 (chains) to {MAX_TREE}',
     "copy": '"auto", true or false',
+    "find_drafter": "true or false",
 }
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 

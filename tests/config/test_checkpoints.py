@@ -224,7 +224,13 @@ def test_broken_folders_say_what_is_wrong(tmp_path):
         ("Qwen/Qwen3-8B", "deepseek-ai/dspark_qwen3_8b_block7"),
         ("liquidai/lfm2.5-2.6b", "LiquidAI/LFM2.5-2.6B-DSpark"),
         ("/hub/models--openai--gpt-oss-20b/snapshots/0a1b", "z-lab/gpt-oss-20b-DFlash"),
+        ("Qwen/Qwen3-8B-FP8", "deepseek-ai/dspark_qwen3_8b_block7"),
+        ("Qwen/Qwen3.5-27B-GPTQ-Int4", "z-lab/Qwen3.5-27B-DFlash"),
+        ("Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8", "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
         ("someone/Qwen3-8B", None),
+        ("someone/Qwen3-8B-AWQ", None),
+        ("Qwen/Qwen3-8B-Base", None),
     ],
 )
 def test_known_pairs(target, drafter):

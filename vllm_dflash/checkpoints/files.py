@@ -15,13 +15,22 @@ _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "mask_embed
 _DTYPES = {"BF16": "bfloat16", "F16": "float16"}
 
 
+class NotFetched(ValueError):
+    """The hub did not give a drafter's files, so nothing is known against the drafter itself."""
+
+
+class _NotOnHub(FileNotFoundError):
+    pass
+
+
 def read_drafter(model: str, revision: str | None = None) -> Drafter:
     """Raises a ValueError that says what is wrong with the checkpoint."""
     try:
         config = read_json(model, "config.json", revision)
         drafter = describe(config, read_shapes(model, revision))
     except (OSError, ValueError) as error:
-        kind = UnknownLayout if isinstance(error, UnknownLayout) else ValueError
+        kind: type[ValueError] = UnknownLayout if isinstance(error, UnknownLayout) else ValueError
+        kind = NotFetched if isinstance(error, _NotOnHub) else kind
         raise kind(f"Cannot use {model!r} as the drafter: {error}.") from error
     if drafter.weights == "checked" and any(Path(model).glob("._*.safetensors")):
         return replace(
@@ -72,10 +81,21 @@ def download(model: str, revision: str | None = None, cache_dir: str | None = No
             model, revision=revision, cache_dir=cache_dir, allow_patterns=DATA
         )
     except Exception as error:
-        raise ValueError(f"Cannot download {model!r}: {_summary(error)}.") from error
+        raise NotFetched(f"Cannot download {model!r}: {_summary(error)}.") from error
     # With no hub, the call returns whatever part of the snapshot is cached.
     if not any(Path(folder).glob("*.safetensors")):
-        raise ValueError(f"Cannot download {model!r}: its weights are not in the cache.")
+        raise NotFetched(f"Cannot download {model!r}: its weights are not in the cache.")
+
+
+def downloaded(model: str, revision: str | None, cache_dir: str | None) -> str | None:
+    """The folder of a drafter whose config and weights are in a cache. Never asks the hub."""
+    import huggingface_hub
+
+    for cache in dict.fromkeys((cache_dir, None)):
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", cache, revision)
+        if isinstance(config, str) and any(Path(config).parent.glob("*.safetensors")):
+            return str(Path(config).parent)
+    return None
 
 
 def is_path(model: str) -> bool:
@@ -97,7 +117,7 @@ def locate(model: str, name: str, revision: str | None) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
     except Exception as error:
-        raise FileNotFoundError(
+        raise _NotOnHub(
             f"it is not a folder, and the hub gave no {name} for it ({_summary(error)})"
         ) from error
 

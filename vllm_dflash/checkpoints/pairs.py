@@ -2,25 +2,65 @@
 
 import re
 
-_QWEN_HYBRIDS = (
+from vllm_dflash.checkpoints.fit import Target
+
+_QWEN = (
     *(f"Qwen3.5-{size}" for size in ("4B", "9B", "27B", "35B-A3B", "122B-A10B")),
     *(f"Qwen3.6-{size}" for size in ("27B", "35B-A3B")),
+    "Qwen3-Coder-Next",
 )
 _LFM2 = (f"LFM2.5-{size}" for size in ("1.2B-Instruct", "2.6B", "8B-A1B", "24B-A2B"))
 
 PAIRS = {
     **{f"Qwen/Qwen3-{n}B": f"deepseek-ai/dspark_qwen3_{n}b_block7" for n in (4, 8, 14)},
-    **{f"Qwen/{name}": f"z-lab/{name}-DFlash" for name in _QWEN_HYBRIDS},
+    **{f"Qwen/{name}": f"z-lab/{name}-DFlash" for name in _QWEN},
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
     **{f"openai/gpt-oss-{n}b": f"z-lab/gpt-oss-{n}b-DFlash" for n in (20, 120)},
     "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "moonshotai/Kimi-K2.5": "z-lab/Kimi-K2.5-DFlash",
+    "google/gemma-4-12B-it": "deepseek-ai/dspark_gemma4_12b_block7",
     **{f"LiquidAI/{name}": f"LiquidAI/{name}-DSpark" for name in _LFM2},
+}
+OLD_NAMES = {"meta-llama/meta-llama-3.1-8b-instruct": "meta-llama/llama-3.1-8b-instruct"}
+
+# What a fine-tune, a quantised copy or a local folder keeps of its base: the text model's type,
+# then its hidden size, vocabulary and layers.
+SHAPES = {
+    "Qwen/Qwen3-4B": ("qwen3", Target(2560, 151936, 36)),
+    "Qwen/Qwen3-8B": ("qwen3", Target(4096, 151936, 36)),
+    "Qwen/Qwen3-14B": ("qwen3", Target(5120, 151936, 40)),
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct": ("qwen3_moe", Target(2048, 151936, 48)),
+    "Qwen/Qwen3-Coder-Next": ("qwen3_next", Target(2048, 151936, 48)),
+    "Qwen/Qwen3.5-4B": ("qwen3_5", Target(2560, 248320, 32)),
+    "Qwen/Qwen3.5-9B": ("qwen3_5", Target(4096, 248320, 32)),
+    "Qwen/Qwen3.5-27B": ("qwen3_5", Target(5120, 248320, 64)),
+    "Qwen/Qwen3.6-27B": ("qwen3_5", Target(5120, 248320, 64)),
+    "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe", Target(2048, 248320, 40)),
+    "Qwen/Qwen3.6-35B-A3B": ("qwen3_5_moe", Target(2048, 248320, 40)),
+    "Qwen/Qwen3.5-122B-A10B": ("qwen3_5_moe", Target(3072, 248320, 48)),
+    "openai/gpt-oss-20b": ("gpt_oss", Target(2880, 201088, 24)),
+    "openai/gpt-oss-120b": ("gpt_oss", Target(2880, 201088, 36)),
+    "meta-llama/Llama-3.1-8B-Instruct": ("llama", Target(4096, 128256, 32)),
+    "LiquidAI/LFM2.5-1.2B-Instruct": ("lfm2", Target(2048, 65536, 16)),
+    "LiquidAI/LFM2.5-2.6B": ("lfm2", Target(2048, 128000, 30)),
 }
 
 # Offline, vLLM replaces a repository's name with its folder in the hub's cache.
 _SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/[^/]+/?$")
+_QUANTISED = re.compile(r"-(fp8|nvfp4|mxfp4|awq|gptq-int[48])$")
 
 
 def published_drafter(target: str) -> str | None:
+    """By name: the target's own, an earlier one, or that of its publisher's quantised variant."""
     if cached := _SNAPSHOT.search(target):
         target = "/".join(cached.groups())
-    return next((PAIRS[name] for name in PAIRS if name.lower() == target.lower()), None)
+    target = _QUANTISED.sub("", target.lower())
+    target = OLD_NAMES.get(target, target)
+    return next((PAIRS[name] for name in PAIRS if name.lower() == target), None)
+
+
+def likely_bases(name: str, model_type: str, target: Target) -> list[str]:
+    """The keys of `PAIRS` that have this shape. If `name` mentions some of them, only those."""
+    shape = model_type.removesuffix("_text"), target
+    bases = [base for base in SHAPES if SHAPES[base] == shape]
+    return [base for base in bases if base.rpartition("/")[2].lower() in name.lower()] or bases

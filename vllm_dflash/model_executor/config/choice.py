@@ -1,8 +1,10 @@
 """The drafters that a target can get: the user's, its own and its published one."""
 
 import copy
+import json
 import os
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +15,14 @@ from vllm.config.speculative import MTPModelTypes, SpeculativeConfig
 from vllm.transformers_utils.repo_utils import list_filtered_repo_files
 from vllm.transformers_utils.runai_utils import is_runai_obj_uri
 
-from vllm_dflash.checkpoints import Drafter, Target, describe, mismatches, published_drafter
+from vllm_dflash.checkpoints import Drafter, Target, describe, files, mismatches, published_drafter
 from vllm_dflash.checkpoints.keys import Keys
+from vllm_dflash.checkpoints.pairs import PAIRS, likely_bases
 from vllm_dflash.model_executor.config import sources
+from vllm_dflash.options import METHOD
 
 _SUBFOLDERS = ("dspark", "dflash", "eagle3", "eagle", "mtp")
+_SIZES = ("hidden_size", "vocab_size", "num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -42,17 +47,45 @@ class Chooser:
     def finders(self) -> list[Callable[[], Choice | None]]:
         """For a user who named no drafter, best first. Each raises if its drafter is unusable."""
         shipped = [partial(self._in_subfolder, name) for name in self.subfolders()]
-        # Qwen3.5 has both of the last two, and its publisher measures the published one as faster.
-        return [*shipped, self._published, self._built_in]
+        guessed = [partial(self._of_base, base) for base in self._bases()]
+        # Qwen3.5 has one built in too, and its publisher measures the published one as faster.
+        return [*shipped, self._published, self._built_in, *guessed]
+
+    def suggestion(self) -> str:
+        """For a target that is left with no drafter: the settings that might give it one."""
+        return "".join(
+            f"; it has the shape of {base}, so if it derives from that model, pass "
+            f"--speculative-config '{json.dumps({'method': METHOD, 'model': PAIRS[base]})}'"
+            for base in self._bases()
+        )
+
+    def _shape(self) -> Target:
+        text = self.target.hf_text_config
+        return Target(text.hidden_size, text.vocab_size, text.num_hidden_layers)
+
+    def _bases(self) -> list[str]:
+        """Models with a published drafter, of which the target may be a copy or a fine-tune."""
+        name, text = self.target.model, self.target.hf_text_config
+        sized = all(hasattr(text, key) for key in _SIZES)
+        if not sized or published_drafter(name):
+            return []
+        return likely_bases(name, text.model_type, self._shape())
+
+    def _of_base(self, base: str) -> Choice | None:
+        """A shape is too weak a sign to download gigabytes for."""
+        origin = f"already downloaded, and published for {base}, whose shape the target has"
+        return self._downloaded(PAIRS[base], origin)
+
+    def _downloaded(self, model: str, origin: str) -> Choice | None:
+        folder = files.downloaded(model, self.revision, self.load and self.load.download_dir)
+        return Choice(self._fitting(folder), folder, origin, True) if folder else None
 
     def _fitting(self, model: str, named: bool = False) -> Drafter:
         trusted = named and self.target.trust_remote_code
         reader = sources.Reader(self.revision, self.target.config_format, trusted)
         # An unread layout may fail as its weights load, which only the user may risk.
         drafter = reader.read(model, lenient=named)
-        text = self.target.hf_text_config
-        target = Target(text.hidden_size, text.vocab_size, text.num_hidden_layers)
-        if found := mismatches(drafter, target):
+        if found := mismatches(drafter, self._shape()):
             # Many plain language models carry an MTP layer, and are taken for that layer.
             hint = ' To draft with a whole model, use "method": "draft_model".'
             raise ValueError(
@@ -104,7 +137,24 @@ class Chooser:
     def _published(self) -> Choice | None:
         if (model := published_drafter(self.target.model)) is None:
             return None
-        choice = Choice(self._fitting(model), model, "the target's published drafter", True)
+        origin = "the target's published drafter"
+        try:
+            return self._fetched(model, origin)
+        except files.NotFetched as error:
+            if choice := self._downloaded(model, origin):
+                return choice
+            command = ["hf", "download", model]
+            if self.revision:
+                command += ["--revision", self.revision]
+            if self.load and self.load.download_dir:
+                command += ["--cache-dir", self.load.download_dir]
+            raise ValueError(
+                f"{error} To use {origin} offline, run `{shlex.join(command)}` where the hub can "
+                'be reached, and bring that cache here or name the folder in "model".'
+            ) from error
+
+    def _fetched(self, model: str, origin: str) -> Choice:
+        choice = Choice(self._fitting(model), model, origin, True)
         # Download now, while a failure can still fall back on copying.
         if self.load and (found := sources.fetch(model, self.revision, self.load)) != model:
             return replace(choice, drafter=self._fitting(found), model=found)

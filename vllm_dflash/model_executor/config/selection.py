@@ -63,7 +63,9 @@ def selection_of(spec: SpeculativeConfig) -> Selection:
 def select(spec: SpeculativeConfig, options: Options) -> None:
     asked = spec.num_speculative_tokens
     setattr(spec, _SELECTION, Selection(options, dict(vars(spec))))
-    if spec.model is None:
+    if spec.model is None and not options.find_drafter:
+        _adopt(spec, Choice(None, None, "speculator_options.find_drafter is false"))
+    elif spec.model is None:
         _pick(spec, None)
     else:
         with _blaming(spec.model):
@@ -80,8 +82,12 @@ def confirm(spec: SpeculativeConfig, config: VllmConfig) -> None:
     resolve.amend(spec, getattr(spec, ATTRIBUTE))
     if not selection_of(spec).picked:
         needs.require_of_engine(spec, config)
-    # A download may also complete a subfolder that an interrupted one left unusable.
-    elif getattr(spec, ATTRIBUTE).drafter or Chooser(spec.target_model_config).subfolders():
+    elif selection_of(spec).options.find_drafter and (
+        getattr(spec, ATTRIBUTE).drafter
+        or needs.load_config(spec, config).download_dir  # a cache that we could not see before
+        # A download may complete a subfolder that an interrupted one left unusable.
+        or Chooser(spec.target_model_config).subfolders()
+    ):
         _pick(spec, config)
 
 
@@ -92,7 +98,8 @@ def _pick(spec: SpeculativeConfig, config: VllmConfig | None) -> None:
     if load and load.load_format == "dummy":
         load = None
     selection.skipped = []
-    for find in Chooser(spec.target_model_config, selection.given["revision"], load).finders():
+    chooser = Chooser(spec.target_model_config, selection.given["revision"], load)
+    for find in chooser.finders():
         try:
             with _blaming(None):
                 choice = find()
@@ -106,7 +113,9 @@ def _pick(spec: SpeculativeConfig, config: VllmConfig | None) -> None:
             return
         except Unusable as error:
             selection.skipped.append(str(error))
-    known = "could be used" if selection.skipped else "is shipped or known for this target"
+    known = "could be used"
+    if not selection.skipped:
+        known = f"is shipped or known for this target{chooser.suggestion()}"
     try:
         _adopt(spec, Choice(None, None, f"none {known}"))
     except ValueError as error:
