@@ -1,0 +1,56 @@
+"""The target's likeliest tokens after short runs of tokens, in one table of bounded size.
+
+The table's first lines are the prior, one for each token. The rest are hashed by a scope and a run
+of 1 to 3 tokens, and a newer line replaces an older. A line is read only under its whole 64-bit
+key, so a request sees what was learned in its own scope and nothing else.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_dflash.compat import tl, triton
+
+KEPT = tl.constexpr(8)  # successors in a line
+ORDERS = tl.constexpr(4)  # lines that one place in a text can have: the prior's, then each run's
+LARGEST_LOGIT = tl.constexpr(60000.0)  # fits float16
+
+
+class SuccessorTable(NamedTuple):
+    tokens: Tensor  # [vocabulary + slots, KEPT], likeliest first; -1 for none
+    logits: Tensor  # beside `tokens`, before any rule, penalty or temperature
+    keys: Tensor  # [slots]
+    claims: Tensor  # [slots]: which row may write here. 0 between steps
+    scopes: Tensor  # [max_num_reqs], by `req_idx`: 64 well-mixed bits each
+    slots: int  # a power of two
+
+    @classmethod
+    def make(
+        cls, vocab_size: int, slots: int, max_num_reqs: int, device: torch.device
+    ) -> "SuccessorTable":
+        shape = vocab_size + slots, KEPT.value
+        return cls(
+            tokens=torch.full(shape, -1, dtype=torch.int32, device=device),
+            logits=torch.zeros(shape, dtype=torch.float16, device=device),
+            keys=torch.zeros(slots, dtype=torch.int64, device=device),
+            claims=torch.zeros(slots, dtype=torch.int32, device=device),
+            scopes=torch.zeros(max_num_reqs, dtype=torch.int64, device=device),
+            slots=slots,
+        )
+
+
+@triton.jit
+def _mixed(key: tl.tensor, token: tl.tensor) -> tl.tensor:
+    key = (key ^ (token + 2).to(tl.int64)) * 0x2545F4914F6CDD1D
+    return key ^ ((key >> 32) & 0x7FFFFFFF)
+
+
+@triton.jit
+def keys_of(scope: tl.tensor, last: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """[places, ORDERS], from each place's last three tokens. Column n is for a run of n."""
+    order = tl.arange(0, ORDERS)[None, :]
+    one = _mixed(scope, last)
+    two = _mixed(one, second)
+    three = _mixed(two, third)
+    return tl.where(order == 3, three[:, None], tl.where(order == 2, two[:, None], one[:, None]))

@@ -1,0 +1,49 @@
+"""Drafts for a target with no drafter, from what the target itself found likely before."""
+
+import hashlib
+from itertools import count
+
+from torch import Tensor
+
+from vllm_dflash.compat import triton
+from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.buffers import Pool, Tree, Verdict
+from vllm_dflash.spec_decode.kernels.successor_notes import Verified, note_successors
+from vllm_dflash.spec_decode.kernels.successor_table import SuccessorTable
+from vllm_dflash.spec_decode.kernels.successor_trees import grow
+from vllm_dflash.spec_decode.nodes import Span
+from vllm_dflash.spec_decode.proposers.base import DraftSource
+from vllm_dflash.spec_decode.rules import Rules
+
+MOST_SLOTS = 1 << 20  # of 60 bytes each
+SLOTS_PER_TOKEN = 256  # a step of the widest tree writes up to 192 lines
+
+
+class Successors(DraftSource):
+    def __init__(self, batch: Batch, rules: Rules) -> None:
+        self.batch, self.rules = batch, rules
+        wanted = triton.next_power_of_2(batch.all_token_ids.numel() * SLOTS_PER_TOKEN)
+        slots = min(wanted, MOST_SLOTS)
+        self.table = SuccessorTable.make(batch.vocab_size, slots, batch.max_num_reqs, batch.device)
+        self._serial = count()
+
+    def set_prior(self, tokens: Tensor, logits: Tensor) -> None:
+        """[n, KEPT]: the successors of the first n token ids."""
+        self.table.tokens[: len(tokens)], self.table.logits[: len(tokens)] = tokens, logits
+
+    def admit(self, req_idx: int, scope: bytes | None) -> None:
+        """Requests with one scope learn from each other. None is a scope that no other has."""
+        name = b"own %d" % next(self._serial) if scope is None else b"shared " + scope
+        digest = hashlib.blake2b(name, digest_size=8).digest()
+        self.table.scopes[req_idx].fill_(int.from_bytes(digest, "little", signed=True))
+
+    def draft(self, pool: Pool, span: Span) -> None:
+        if span.depth:
+            grow(pool, self.batch, self.table, self.rules.penalties, span)
+
+    def note(self, rows: Verified, first: int, tree: Tree) -> None:
+        """While the target's logits exist, which is only until they are sampled."""
+        note_successors(self.table, rows, first, tree, self.batch)
+
+    def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
+        """`note` has seen the step."""
