@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 METHOD = "dflash_adaptive"
+CACHE_VARIABLE = "VLLM_DFLASH_CACHE"  # the folder for what we compute once for a model
 MAX_TREE = 63  # with the root, one bit per node in a 64-bit ancestor mask
 MAX_DEPTH = 31
 MAX_EMA_BYTES = 1 << 20
@@ -25,6 +26,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tree: Literal["auto"] | Annotated[int, Meta(ge=0, le=MAX_TREE)] = "auto"
     copy: Literal["auto"] | bool = "auto"
     find_drafter: bool = True
+    successors: Literal["auto"] | bool = "auto"
+    share: bool = False
 
 
 _ALLOWED = {
@@ -36,6 +39,8 @@ _ALLOWED = {
     "tree": f'"auto", or a number of nodes from 0 (chains) to {MAX_TREE}',
     "copy": '"auto", true or false',
     "find_drafter": "true or false",
+    "successors": '"auto", true or false',
+    "share": "true or false",
 }
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 

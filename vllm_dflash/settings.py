@@ -21,6 +21,7 @@ class Settings:
     tree: int  # the most draft nodes per request; 0 for chains
     copy: bool
     delegated: bool  # vLLM's own speculator drafts, not one of our proposers
+    successors: int = 0  # with no drafter: the deepest draft from the target's own successors
 
     @property
     def block(self) -> bool:

@@ -41,8 +41,10 @@ process = shared_engine(warmed)  # configs register classes, so they stay out of
             5,
         ),
         ("qwen3", None, {"policy": "ema"}, None, (0, 15, 0, True), 0),
-        ("qwen3", None, {"widths": [5]}, 4, (0, 4, 0, True), 0),
-        ("lfm2", None, {}, None, (0, 7, 0, True), 0),
+        ("qwen3", None, {"widths": [5]}, 4, (0, 4, 63, True), 0),
+        ("lfm2", None, {}, None, (0, 7, 63, True), 0),
+        ("qwen3", None, {"successors": False, "tree": 9}, None, (0, 15, 0, True), 0),
+        ("qwen3", None, {"policy": "fixed", "successors": True, "tree": 9}, 3, (0, 3, 9, True), 0),
     ],
 )
 def test_depth_reach_tree_and_copy(build, target, drafter, options, asked, expected, lookahead):

@@ -89,7 +89,7 @@ def test_a_large_batch_drafts_narrower_eagle_trees():
 
 @forked
 def test_no_drafter_copies_from_the_requests_own_text(plain):
-    llm = launch("qwen3", **GRAMMARS)
+    llm = launch("qwen3", options={"successors": False}, **GRAMMARS)
     with watch(llm) as steps:
         assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=20))
     assert_speculated(steps)

@@ -68,6 +68,7 @@ class World:
         self.batch = self.writer.batch
         self.header = Header(5, width=64, max_model_len=max_len)._replace(**header)
         self.upload(idx_mapping=self.row, num_fixed=self.fixed, reach=self.reach, emits=self.emits)
+        self.families = torch.zeros(ROWS, dtype=torch.int64, device=device)
         self.rows = Rows.make(ROWS, TOKENS, device)
         self.pool, self.tree = Pool.make(ROWS, device), Tree.make(ROWS, device)
         self.verdict = Verdict.make(ROWS, REACH, device)

@@ -1,16 +1,21 @@
 """The parts of a step that need no K/V cache. They are made with the model, so that vLLM counts
 their memory when it sizes that cache."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_dflash.model_executor.prior.loading import load_prior
 from vllm_dflash.model_executor.rulebook import RuleBook
+from vllm_dflash.model_executor.scopes import scope_of
 from vllm_dflash.model_executor.sizes import token_sizes
 from vllm_dflash.model_executor.speculator import StandIn
 from vllm_dflash.settings import Settings
 from vllm_dflash.spec_decode.batch import BatchWriter, RequestState
+from vllm_dflash.spec_decode.proposers.successors import Successors
 from vllm_dflash.spec_decode.step.drafting import Drafting, DraftingConfig
 from vllm_dflash.spec_decode.step.sampling import Sampler
 from vllm_dflash.spec_decode.step.step import HiddenStates
@@ -21,6 +26,17 @@ class Parts(NamedTuple):
     drafting: Drafting
     sampler: Sampler
     hidden_states: HiddenStates
+
+    def admit(self, new: Sequence[NewRequestData], index: Mapping[str, int]) -> None:
+        """Once vLLM's runner has these requests. `index` gives their `req_idx`."""
+        self.rulebook.add((index[each.req_id], each.sampling_params) for each in new)
+        for each in new:
+            self.drafting.admit(index[each.req_id], scope_of(each))
+
+    def prime(self, runner: GPUModelRunner) -> None:
+        """Once the model is compiled: give the successors their prior."""
+        if (successors := self.drafting.successors) and (prior := load_prior(runner)):
+            successors.set_prior(*prior)
 
 
 def make_parts(runner: GPUModelRunner, speculator: StandIn, settings: Settings) -> Parts:
@@ -41,6 +57,8 @@ def make_parts(runner: GPUModelRunner, speculator: StandIn, settings: Settings) 
         whole_trees=options.tree != "auto",
     )
     drafter = speculator.make_proposer(writer.batch, book.rules)
+    if settings.successors:
+        drafter = Successors(writer.batch, book.rules)
     drafting = Drafting(config, writer, book.settings, drafter)
 
     max_rows, hidden_size = (

@@ -15,6 +15,7 @@ logger = init_logger(f"vllm.{__name__}")  # vLLM prints only the loggers under i
 
 EAGLE_DEPTH = 7
 MTP_DEPTH = 3  # a lone MTP module is trained for one step, and fades faster than EAGLE
+SUCCESSOR_DEPTH = 7
 COPY_REACH = 15
 HYBRID_COPY_REACH = 7  # each position costs a hybrid one more recurrent state per request
 DELEGATION = "dflash_delegation"  # on the `SpeculativeConfig`: why vLLM's own speculator drafts
@@ -42,20 +43,23 @@ def choose_depth(options: Options, drafter: Drafter | None, asked: int | None) -
 def resolve(
     options: Options, drafter: Drafter | None, depth: int, *, asked: int | None, hybrid: bool
 ) -> Settings:
-    automatic = options.policy == "auto"
+    automatic, successors = options.policy == "auto", 0
+    tree = MAX_TREE * automatic if options.tree == "auto" else options.tree
     if drafter is None:
         if options.copy is False:
             raise ValueError(
                 'speculator_options.copy must be "auto" or true for a target with no drafter, '
                 'or nothing would propose tokens. Name a drafter in "model", or drop the key.'
             )
-        tree, copy = 0, True
-        reach = asked or (HYBRID_COPY_REACH if hybrid else COPY_REACH)
+        copy, reach = True, asked or (HYBRID_COPY_REACH if hybrid else COPY_REACH)
+        if automatic if options.successors == "auto" else options.successors:
+            successors = min(SUCCESSOR_DEPTH, reach)
+        else:
+            tree = 0
     else:
-        tree = MAX_TREE * automatic if options.tree == "auto" else options.tree
         copy = automatic if options.copy == "auto" else options.copy
         reach = max(depth, COPY_REACH) if copy and asked is None and not hybrid else depth
-    return Settings(options, drafter, depth, reach, tree, copy, delegated=False)
+    return Settings(options, drafter, depth, reach, tree, copy, False, successors)
 
 
 def validate(spec: SpeculativeConfig) -> None:
@@ -76,8 +80,12 @@ def validate(spec: SpeculativeConfig) -> None:
 def warn(settings: Settings) -> None:
     """Of options that do less than they say. Call once the settings are final."""
     options, drafter = settings.options, settings.drafter
-    if drafter is None and options.tree not in ("auto", 0):
-        logger.info("speculator_options.tree is off: with no drafter there is one branch.")
+    if drafter is None and not settings.successors and options.tree not in ("auto", 0):
+        logger.info("speculator_options.tree is off: copying alone gives one branch.")
+    if drafter and options.successors is True:
+        logger.warning("speculator_options.successors is off: it is for a target with no drafter.")
+    if options.share and not settings.copy:
+        logger.warning("speculator_options.share is off, as it needs copying.")
     if drafter and drafter.block and drafter.drafts and settings.depth > drafter.drafts:
         logger.warning(
             "num_speculative_tokens is %d, but the drafter was trained for %d drafts: a "
@@ -91,6 +99,8 @@ def warn(settings: Settings) -> None:
 
 
 def amend(spec: SpeculativeConfig, settings: Settings) -> None:
+    if settings.successors > settings.reach:  # LoRA has shortened the reach
+        settings = replace(settings, successors=settings.reach)
     setattr(spec, ATTRIBUTE, settings)
     spec.num_speculative_tokens = settings.reach
 

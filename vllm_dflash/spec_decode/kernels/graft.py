@@ -16,7 +16,7 @@ from vllm_dflash.spec_decode.kernels.calibration import (
     bin_of,
     length_grade,
 )
-from vllm_dflash.spec_decode.kernels.copy_match import POSITIONS
+from vllm_dflash.spec_decode.kernels.copy_match import OWN, unpack_match
 from vllm_dflash.spec_decode.kernels.text import text_of
 from vllm_dflash.spec_decode.nodes import POOL, Span
 
@@ -72,11 +72,16 @@ def _graft_copy(
     if (reach == 0) | (tl.load(batch.copy) == 0):
         return
     match = tl.max(tl.load(matches + request * SCANNERS + tl.arange(0, SCANNERS)))
-    matched, source = match // POSITIONS, match % POSITIONS
+    matched, owner, source = unpack_match(match)
     if matched > 0:
-        # A copy that runs into the end of the text goes on with its own tokens.
+        # A copy that runs into the end of the request's own text goes on with its own tokens.
         text, last = text_of(batch, request)
-        _graft(pool, batch, drafted, text + source, last + 1 - source, reach, matched, SIZE, POOL)
+        left = last + 1 - source
+        if owner != OWN:
+            text = batch.all_token_ids + owner.to(tl.int64) * batch.text_stride
+            left = tl.load(batch.total_len + owner) - source
+            reach = tl.minimum(reach, left)
+        _graft(pool, batch, drafted, text + source, left, reach, matched, SIZE, POOL)
 
 
 def graft_copy(pool: Pool, batch: Batch, matches: Tensor, span: Span) -> None:

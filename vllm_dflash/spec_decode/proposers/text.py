@@ -1,4 +1,4 @@
-"""Drafts that need no model: copies of a request's own text, and text that its grammar forces."""
+"""Drafts that need no model: copies of earlier text, and text that a grammar forces."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,9 +18,18 @@ from vllm_dflash.spec_decode.proposers.base import DraftSource
 class CopiedText(DraftSource):
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
+        self.families = torch.zeros(batch.max_num_reqs, dtype=torch.int64, device=batch.device)
+        self._families = [0] * batch.max_num_reqs  # spares a launch while no request shares
+
+    def admit(self, req_idx: int, scope: bytes | None) -> None:
+        """Requests with one scope copy from each other. None is a scope that no other has."""
+        family = int.from_bytes((scope or b"")[:8], "little", signed=True)
+        if family != self._families[req_idx]:
+            self._families[req_idx] = family
+            self.families[req_idx].fill_(family)
 
     def draft(self, pool: Pool, span: Span) -> None:
-        graft_copy(pool, self.batch, find_matches(self.batch, span.num_reqs), span)
+        graft_copy(pool, self.batch, find_matches(self.batch, self.families, span.num_reqs), span)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         """The text is all that it reads."""

@@ -16,6 +16,7 @@ from vllm_dflash.spec_decode.nodes import NODES, Span, beam_of
 from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Policy
 from vllm_dflash.spec_decode.policy.shapes import pad
 from vllm_dflash.spec_decode.proposers.base import DraftSource
+from vllm_dflash.spec_decode.proposers.successors import Successors
 from vllm_dflash.spec_decode.proposers.text import CopiedText, ForcedText
 from vllm_dflash.spec_decode.step.graphs import Call, Graphs
 from vllm_dflash.spec_decode.step.interfaces import SamplingSettings, Work
@@ -42,15 +43,23 @@ class Drafting:
         settings: SamplingSettings,
         drafter: DraftSource | None,
     ) -> None:
+        """`drafter` is the source that a plan's depth is for: a model, or else `Successors`."""
         self.config, self.writer, self.settings = config, writer, settings
+        self.successors = drafter if isinstance(drafter, Successors) else None
         self.batch = batch = writer.batch
         self.forced = ForcedText(batch, config.reach)
-        sources = drafter, CopiedText(batch) if config.copy else None
-        self.sources: list[DraftSource] = [source for source in sources if source]
+        self.copied = CopiedText(batch) if config.copy else None
+        self.sources: list[DraftSource] = [source for source in (drafter, self.copied) if source]
         self.pool = Pool.make(batch.max_num_reqs, batch.device)
         self.tree = Tree.make(batch.max_num_reqs, batch.device)
         self.verdict = Verdict.make(batch.max_num_reqs, config.reach, batch.device)
         self.calibration = Calibration(batch.device)
+
+    def admit(self, req_idx: int, scope: bytes | None) -> None:
+        """A request takes this slot. It may be drafted from the text of others with its scope."""
+        for source in self.successors, self.copied:
+            if source:
+                source.admit(req_idx, scope)
 
     def start(self, work: Work, limits: Limits, graphs: Graphs, forced: bool = False) -> None:
         """Upload the batch, and run the sources that need nothing more from the host."""

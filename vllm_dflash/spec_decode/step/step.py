@@ -12,6 +12,7 @@ from vllm_dflash.compat import async_copy_to_np
 from vllm_dflash.spec_decode.buffers import LogitsRows, Rows
 from vllm_dflash.spec_decode.kernels.accept import accept, advance
 from vllm_dflash.spec_decode.kernels.layout import lay_out
+from vllm_dflash.spec_decode.kernels.successor_notes import Verified
 from vllm_dflash.spec_decode.policy.plan import Limits, Policy
 from vllm_dflash.spec_decode.policy.shapes import pad
 from vllm_dflash.spec_decode.step.drafting import Drafting
@@ -99,10 +100,14 @@ class CapturedStep:
 
     def accept(self, size: int, effort: Effort, lora: bool) -> None:
         cu_num_logits, *columns = self.logits_rows
-        chunks, parts = (each[:size].chunk(-(-size // LOGITS_CHUNK)) for each in columns), []
+        chunks = (each[:size].chunk(-(-size // LOGITS_CHUNK)) for each in columns)
+        parts: list[Tensor] = []
         for indices, request, node in zip(*chunks, strict=True):
             hidden = self.hidden_states.last.index_select(0, indices)
             raw = self.target.compute_logits(hidden, request, lora)
+            if successors := self.drafting.successors:
+                first = sum(map(len, parts))
+                successors.note(Verified(raw, request, node, cu_num_logits), first, self.tree)
             positions = self.rows.positions.index_select(0, indices)
             parts.append(self.sampler.sample(raw, request, node, positions, effort))
         sampled = torch.cat(parts) if len(parts) > 1 else parts[0]
