@@ -88,8 +88,11 @@ def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
     elif no_trees:
         logger.info_once("Verifying chains, not trees, because of %s.", no_trees)
 
+    depth = settings.depth or (0 if fallback else settings.successors)  # they learn in our step
+    # On the emulator, trees' graphs would take gigabytes from an engine that asked for nothing.
+    wanted = settings.depth or runner.device.type == "cuda" or settings.options.tree != "auto"
     tree_requests = tree_tokens = 0
-    if settings.tree and settings.depth and not no_trees:
+    if settings.tree and depth and wanted and not no_trees:
         scale = 1 if settings.options.tree == "auto" else 4
         room = config.scheduler_config.max_num_batched_tokens // (
             1 if settings.block else STEPWISE_BEAM
@@ -98,7 +101,7 @@ def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
         tree_requests = max((n for n in request_sizes if n <= most), default=0)
         tree_tokens = max((n for n in token_sizes if n <= TREE_TOKENS * scale), default=0)
     return Limits(
-        depth=settings.depth,
+        depth=depth,
         block=settings.block,
         reach=settings.reach,
         max_requests=sizes.largest_batch(config),

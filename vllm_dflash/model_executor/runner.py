@@ -151,8 +151,7 @@ class Runner(FallbackRunner):
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
         if self.parts and (new := scheduler_output.scheduled_new_reqs):
-            index = self.req_states.req_id_to_index
-            self.parts.rulebook.add((index[each.req_id], each.sampling_params) for each in new)
+            self.parts.admit(new, self.req_states.req_id_to_index)
 
     def prepare_inputs(
         self, scheduler_output: SchedulerOutput, state: BatchReqState, shape: Any, *args: Any

@@ -18,6 +18,7 @@ from vllm_dflash.model_executor.grammars import Grammars, mask_threads
 from vllm_dflash.model_executor.messages import ORDER, Order, Reason, ReportedOutput, order_of
 from vllm_dflash.model_executor.reporting import Finished, Reporter, RequestMetrics, graph_stat
 from vllm_dflash.model_executor.routing import Router
+from vllm_dflash.model_executor.scopes import Scopes
 from vllm_dflash.settings import settings_of
 from vllm_dflash.spec_decode.nodes import lookahead_of
 from vllm_dflash.spec_decode.policy import make_policy
@@ -60,6 +61,7 @@ class Scheduler(scheduler.Scheduler):
         self.finished_at: float | None = None
         self.reporter = Reporter(self.vllm_config, settings, self.collect_stats)
         self.counts_graphs = self.observability_config.cudagraph_metrics
+        self.scopes = Scopes(settings.options.share)
         patches.never_pad_prompts(self)
         patches.lend_executor(Scheduler)
         patches.add_switch()
@@ -132,6 +134,8 @@ class Scheduler(scheduler.Scheduler):
         return held + needed < manager.block_pool.num_gpu_blocks
 
     def _update_after_schedule(self, output: SchedulerOutput) -> None:
+        if self.settings.copy:
+            self.scopes.mark(output, self.requests)
         order = None
         if self.speculation is not None and output.total_num_scheduled_tokens:
             order = self._settle(output, self.speculation)

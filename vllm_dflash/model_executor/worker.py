@@ -27,7 +27,9 @@ class Worker(Base):
         return Runner(self.vllm_config, self.device)
 
     def _compile_or_warm_up_model(self) -> Any:
-        compile_experts(self.model_runner)
+        compile_experts(runner := self.model_runner)
+        if runner.parts and runner.step:
+            runner.parts.prime(runner)
         times = super()._compile_or_warm_up_model()
         if self.rank == 0:
             logger.info("%s", summary(self.model_runner))
