@@ -67,6 +67,7 @@ def start(target: str, drafter: str | None) -> "LLM":
     speculation: dict[str, Any] = {"method": "dflash_adaptive", "model": drafter}
     if emulator.enabled() and drafter is None:
         speculation["num_speculative_tokens"] = 3  # on a CPU, no verified token comes free
+        speculation["speculator_options"] = {"successors": False}  # nor is there time for a prior
     llm = LLM(
         target,
         speculative_config=speculation,
@@ -80,7 +81,7 @@ def start(target: str, drafter: str | None) -> "LLM":
     if settings and settings.drafter:
         print(f"Drafter: {config.speculative_config.model} ({settings.drafter.family})")
     else:
-        print("Drafter: none, so drafts are copied from each request's own text.")
+        print("Drafter: none, so drafts come from each request's own text.")
     return llm
 
 
