@@ -1,0 +1,247 @@
+"""Drafts from the target's own successors, in engines with no drafter."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.config.configs import log_of
+from tests.engine import models, traffic
+from tests.engine.cases import GRAMMARS
+from tests.engine.engines import launch, run_checks
+from tests.engine.steps import accepted, chain, following, richest, taking_a_branch, warm, watch
+from tests.hybrids import models as hybrids
+from tests.support import (
+    EMULATED,
+    assert_matches_transformers,
+    forked,
+    generate,
+    greedy,
+    prompts,
+    scheduler,
+    shared_engine,
+    target,
+    tiny,
+    worker,
+)
+from vllm_dflash import emulator
+from vllm_dflash.options import CACHE_VARIABLE
+
+PROMPT = [20, 21, 22, 23]
+TREES = {"tree": 15} if EMULATED else {}  # the emulator has none unless asked
+
+
+def unhurried(*args, **kwargs):
+    """An engine whose prior is whole, however busy the machine."""
+    if EMULATED:
+        emulator.install()
+    mock.patch("vllm_dflash.model_executor.prior.loading.ON_CPU", (127, 1e9, 1e9)).start()
+    return launch(*args, **kwargs)
+
+
+engine = shared_engine(unhurried, "qwen3", options=TREES, spec={"num_speculative_tokens": 3})
+
+
+def table_of(worker):
+    return worker.model_runner.parts.drafting.successors.table
+
+
+def assert_prior_is_the_models(llm, model="qwen3"):
+    from transformers import AutoModelForCausalLM
+
+    reference = AutoModelForCausalLM.from_pretrained(tiny.locate(model), dtype=torch.float32)
+    pairs = torch.tensor([[tiny.TARGET["bos_token_id"], token] for token in range(tiny.VOCAB)])
+    with torch.inference_mode():
+        logits = reference(pairs).logits[:, 1]
+    tokens, kept = (part[: tiny.VOCAB].cpu() for part in table_of(worker(llm))[:2])
+    for want in logits.topk(8).values, logits.gather(1, tokens.long()):
+        torch.testing.assert_close(kept.float(), want, atol=0.005 if EMULATED else 0.2, rtol=0)
+
+
+@pytest.mark.gpu
+@engine
+def test_the_prior_is_what_transformers_predicts_after_each_token(llm):
+    assert_prior_is_the_models(llm)
+
+
+@engine
+def test_the_prior_is_cached_and_a_bad_file_is_rebuilt(llm, tmp_path):
+    from vllm_dflash.model_executor.prior import loading, store
+
+    def load(folder=tmp_path):
+        """The prior, and whether it took more than the pass that checks the file."""
+        spy = mock.patch.object(loading, "survey", wraps=loading.survey)
+        with mock.patch.dict(os.environ, {CACHE_VARIABLE: str(folder)}), spy as survey:
+            return loading.load_prior(worker(llm).model_runner), survey.call_count > 1
+
+    prior, computed = load()
+    (file,) = Path(tmp_path).iterdir()
+    whole = file.read_bytes()
+    again, computed_again = load()
+    assert computed and not computed_again and all(map(torch.equal, prior, again))
+
+    store.write(file, store.Prior(prior.tokens.roll(1, 0), prior.logits.roll(1, 0)))
+    stale, flipped = file.read_bytes(), whole[:-1] + bytes([whole[-1] ^ 1])
+    for content in b"", whole[:-9], flipped, stale:
+        file.write_bytes(content)
+        assert load()[1] and file.read_bytes() == whole
+    (unsaved, _), log = log_of(lambda: load(file / "not a folder"))
+    assert torch.equal(unsaved.tokens, prior.tokens) and CACHE_VARIABLE in log
+
+    file.unlink()
+    with mock.patch.object(loading, "ON_CPU", (127, 0.0, 0.0)):  # no time but for the first pass
+        assert torch.equal(load()[0].tokens, prior.tokens[: loading.PROBE])
+    assert load()[1] and file.read_bytes() == whole  # a later start goes on
+
+
+@pytest.mark.gpu
+@engine
+def test_trees_are_exact_and_draft_text_that_cannot_be_copied(llm):
+    with following(llm, chain(llm, width=8, tree=True)) as steps, taking_a_branch(llm):
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=14))
+    assert accepted(steps) and not any(step.plan.copy or step.missed_graph for step in steps)
+    with watch(llm) as steps:  # `auto`
+        assert_matches_transformers(generate(llm, prompts(5), max_tokens=6))
+    assert accepted(steps, lambda step: step.plan.depth) and all(s.captured for s in steps)
+
+
+class Oldest(list):
+    def pop(self):
+        return super().pop(0)
+
+
+def first_drafts(llm, *requests):
+    """Serves these one sample at a time. For each: its first drafts' costs, and if one is a copy.
+
+    The prompt holds no favoured token, so a sample that is on its own has only the prior by then.
+    """
+    from vllm import envs
+
+    runner, core, found = worker(llm).model_runner, llm.llm_engine, {}
+    drafting = runner.parts.drafting
+    finish = drafting.finish
+    # vLLM would give a finished request's slot, and so overwrite its text, for the very next.
+    runner.req_states.free_indices = Oldest(runner.req_states.free_indices)
+
+    def record(work, *args):
+        if work.num_drafting:
+            name = runner.req_states.index_to_req_id[work.idx_mapping[0]]
+            copied = (drafting.pool.bin[0] >= 0) & (drafting.pool.needs[0] == 0)
+            found.setdefault(name, (drafting.pool.cost[0, :3].tolist(), bool(copied.any())))
+        return finish(work, *args)
+
+    with (
+        following(llm, chain(llm, copy=True)),
+        mock.patch.object(drafting, "finish", record),
+        mock.patch.object(drafting, "config", drafting.config._replace(follow_noise=False)),
+        mock.patch.object(scheduler(llm), "max_num_active_reqs", 1),
+        mock.patch.object(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", True, create=True),
+    ):
+        for name, prompt, salt, n in requests:
+            params = greedy(max_tokens=5, n=n, temperature=1e-2 * (n > 1), logprobs=None)
+            given = {"type": "token", "prompt_token_ids": prompt, "cache_salt": salt}
+            core.add_request(name, given, params)
+        while core.has_unfinished_requests():
+            core.step()
+    return list(found.values())
+
+
+@engine
+def test_only_the_samples_of_one_request_share_by_default(llm):
+    first, sibling, *strangers = first_drafts(
+        llm,
+        ("parent", PROMPT, "salt", 2),
+        ("plain", PROMPT, "salt", 1),
+        ("2_other", PROMPT, "salt", 1),
+        ("3_parent", PROMPT, "pepper", 1),
+    )
+    assert sibling[0] != first[0] and sibling[1] and not first[1] and strangers == [first] * 3
+
+
+@engine
+def test_sharing_stops_at_the_salt(llm):
+    with mock.patch.object(scheduler(llm).scopes, "share", True):
+        salts = enumerate(["a", "a", "b"])
+        first, same, other = first_drafts(llm, *((f"r{i}", PROMPT, salt, 1) for i, salt in salts))
+    assert same[0] != first[0] and same[1] and not first[1] and other == first
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@forked
+def test_samples_copy_from_each_other_beside_a_drafter():
+    llm = launch("qwen3", "dspark", graphs=False)
+    first, sibling, stranger = first_drafts(llm, ("a", PROMPT, None, 2), ("b", PROMPT, None, 1))
+    assert sibling[1] and not first[1] and not stranger[1]
+    with following(llm, richest(llm)) as steps:
+        outputs = generate(llm, prompts(9), n=3, temperature=1, seed=0)
+    assert_matches_transformers(outputs, greedy=False)
+    assert accepted(steps)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@forked
+def test_every_feature_beside_successors(plain):
+    mock.patch("vllm_dflash.spec_decode.step.step.LOGITS_CHUNK", 16).start()
+    run_checks(
+        launch("qwen3", options=TREES, **GRAMMARS),
+        traffic.change_plans,
+        traffic.reach_max_model_len,
+        (traffic.steered_trees, plain),
+        (traffic.mixed_features, plain),
+        (traffic.preempt, plain),
+        (traffic.churn, plain, 1, 6),
+    )
+
+
+@pytest.mark.slow
+@forked
+def test_the_prior_takes_no_adapter():
+    from vllm.lora.request import LoRARequest
+
+    lora = dict(enable_lora=True, enable_lora_embedding_modules=True, max_lora_rank=8)
+    llm = unhurried("qwen3", **lora)
+    assert_prior_is_the_models(llm)
+    adapter = LoRARequest("one", 1, str(models.adapter(1)))
+    with following(llm, richest(llm)) as steps:
+        outputs = llm.generate({"prompt_token_ids": PROMPT}, greedy(), lora_request=adapter)
+    assert_matches_transformers(outputs, models.merged(1))
+    assert accepted(steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["fixed", "ema"])
+@forked
+def test_other_policies_take_successors_when_asked(policy):
+    llm = unhurried("llama", options={"policy": policy, "successors": True, "share": True})
+    assert warm(llm).depth == 7 and scheduler(llm).scopes.share
+    assert_prior_is_the_models(llm, "llama")
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=10), "llama")
+    assert accepted(steps, lambda step: step.plan.depth and not step.missed_graph)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["lfm2", "delta net"])
+@forked
+def test_a_hybrid_takes_trees_with_no_prior(family):
+    model = "lfm2" if family == "lfm2" else hybrids.qwen3_5()
+    llm = launch(model, options={"find_drafter": False, "tree": 7}, graphs=False)
+    assert (table_of(worker(llm)).tokens[: tiny.VOCAB] == -1).all()
+    with following(llm, chain(llm, width=8, tree=True)) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=12), model)
+    assert accepted(steps)
+
+
+@pytest.mark.slow
+@forked
+def test_two_ranks_keep_one_table():
+    model = target(num_key_value_heads=2)
+    options = {"policy": "fixed", "successors": True, "tree": 7}
+    llm = launch(model, options=options, tensor_parallel_size=2)
+    assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=10), model)
+    first, second = llm.collective_rpc(lambda w: [part.tolist() for part in table_of(w)[:3]])
+    assert first == second and min(first[0][0]) >= 0 and any(first[2])
