@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.config.configs import log_of
 from tests.engine import models, traffic
@@ -105,6 +106,18 @@ def test_trees_are_exact_and_draft_text_that_cannot_be_copied(llm):
     with watch(llm) as steps:  # `auto`
         assert_matches_transformers(generate(llm, prompts(5), max_tokens=6))
     assert accepted(steps, lambda step: step.plan.depth) and all(s.captured for s in steps)
+
+
+@engine
+def test_a_weight_update_forgets_the_lines_and_renews_the_prior(llm):
+    generate(llm, prompts(4), max_tokens=3)
+    table = table_of(worker(llm))
+    assert table.keys.any()
+    for name in target("qwen3", seed=1), target("qwen3"):
+        weights = load_file(name / "model.safetensors")
+        worker(llm).reload_weights(weights_iterator=iter(weights.items()))
+        assert not table.keys.any()
+        assert_prior_is_the_models(llm, name)
 
 
 class Oldest(list):

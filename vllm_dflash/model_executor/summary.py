@@ -13,7 +13,9 @@ from vllm_dflash.options import METHOD
 def summary(runner: Runner) -> str:
     """For a runner that has its cache."""
     settings, limits, spec = runner.settings, runner.limits, runner.speculative_config
-    drafter = "none"
+    drafter = (
+        "none; the target's own successors" if settings.successors and limits.depth else "none"
+    )
     if settings.drafter:
         drafter = f"{settings.drafter.family}, {spec.model or runner.model_config.model!r}"
         drafter += ", run by vLLM's own speculator" * settings.delegated

@@ -58,6 +58,8 @@ class Worker(Base):
     def _weights_changed(self) -> None:
         if parts := self.model_runner.parts:
             parts.drafting.weights_changed()
+            if self.model_runner.step:
+                parts.prime(self.model_runner)
 
     def speculation_summary(self) -> dict[str, Any]:
         """What has run since the last call. For `collective_rpc`."""

@@ -47,3 +47,8 @@ class Successors(DraftSource):
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         """`note` has seen the step."""
+
+    def weights_changed(self) -> None:
+        """Forget every line, the prior's included."""
+        self.table.tokens.fill_(-1)
+        self.table.keys.zero_()
