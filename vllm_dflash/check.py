@@ -72,7 +72,10 @@ def run(args: argparse.Namespace) -> int:
     assert choice is not None
     drafter = choice.drafter
     if drafter is None:
-        _show("drafter", f"{choice.origin}; text is copied from each request instead")
+        _show(
+            "drafter",
+            f"{choice.origin}; drafts come from the target and each request's text instead",
+        )
     else:
         _show("drafter", f"{choice.model or engine.model} ({choice.origin})")
         for label, value in _facts(drafter):

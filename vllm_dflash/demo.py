@@ -68,11 +68,14 @@ def start(target: str, drafter: str | None) -> "LLM":
     if emulator.enabled() and drafter is None:
         speculation["num_speculative_tokens"] = 3  # on a CPU, no verified token comes free
         speculation["speculator_options"] = {"successors": False}  # nor is there time for a prior
+    # An emulated graph keeps all its activations, so a full set of them would take 12 GB.
+    few = {"prefill_cudagraph_capture_token_sizes": [1, 2, 4, 16, 64]}
     llm = LLM(
         target,
         speculative_config=speculation,
         max_model_len=512 if emulator.enabled() else -1,  # -1: as long as fits
         max_num_seqs=1,  # fewer graphs to capture
+        compilation_config=few if emulator.enabled() else {},
         disable_log_stats=False,
         use_tqdm_on_load=False,
     )
