@@ -89,7 +89,7 @@ def capture(model, family, **engine_args):
     with mock.patch.object(gpu_worker.Worker, "_compile_or_warm_up_model", capture_only):
         return launch(
             model,
-            drafter(family, **VOCAB, **HEADS),
+            family and drafter(family, **VOCAB, **HEADS),
             dtype="bfloat16",
             compilation_config=sizes,
             **large | engine_args,
@@ -102,6 +102,10 @@ def dense():
     capture(target("qwen3", **VOCAB, **HEADS), "dspark", enable_lora=True, max_loras=2)
     ids = torch.zeros(2, dtype=torch.int32)
     match_chains(ids.long(), ids, ids, 16)  # the fallback's, outside any graph
+
+
+def no_drafter():
+    capture(target("qwen3", **VOCAB, **HEADS), None, options={"find_drafter": False})
 
 
 def short_convolutions():

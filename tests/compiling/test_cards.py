@@ -30,9 +30,8 @@ def recordings(tmp_path_factory):
 
     def files(card):
         nets = launches.delta_nets_on_rocm if card.startswith("gfx") else launches.delta_nets
-        return [
-            *map(record, (launches.attention, nets, launches.dense, launches.short_convolutions))
-        ]
+        others = launches.dense, launches.no_drafter, launches.short_convolutions
+        return [*map(record, (launches.attention, nets, *others))]
 
     return files
 
