@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if drafter is None:
         _show(
             "drafter",
-            f"{choice.origin}; drafts come from the target and each request's text instead",
+            f"{choice.origin}; text is copied from each request instead",
         )
     else:
         _show("drafter", f"{choice.model or engine.model} ({choice.origin})")

@@ -38,7 +38,10 @@ def start(target="qwen3", drafter=None, *, method=OURS, options=None, spec=None,
         if options is not None:
             config["speculator_options"] = options
         engine_args["speculative_config"] = config | (spec or {})
-    return LLM(str(tiny.locate(target)), **DEFAULTS | engine_args)
+    llm = LLM(str(tiny.locate(target)), **DEFAULTS | engine_args)
+    # Or a request with a grammar would join its batch whenever another thread had compiled it.
+    scheduler(llm).structured_output_manager._use_async_grammar_compilation = False
+    return llm
 
 
 def shared_engine(*args, **kwargs):

@@ -53,6 +53,7 @@ def attempt(job, *args):
 
 def serve(pipe, parents_end, first):
     parents_end.close()
+    gc.freeze()  # or each collection would walk, and so copy, all that the parent holds
     state, outcome = attempt(first)
     with contextlib.suppress(EOFError):
         while True:
@@ -66,7 +67,7 @@ def preload():
     for module in PRELOAD:
         importlib.import_module(module)
     bounds.install()
-    gc.freeze()  # or each child's collections would walk, and so copy, all that was imported
+    gc.freeze()
     gc.unfreeze = lambda: None  # vLLM thaws everything after capturing graphs
     gc.enable()
 

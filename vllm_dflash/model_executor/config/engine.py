@@ -50,7 +50,7 @@ def _announce(spec: SpeculativeConfig) -> None:
     for reason in selection.skipped:
         logger.warning("%s: %s", METHOD, reason)
     if choice.drafter is None:
-        logger.info("%s: drafting with no drafter (%s).", METHOD, choice.origin)
+        logger.info("%s: copying from each request's text; no drafter (%s).", METHOD, choice.origin)
     else:
         where = f" {choice.model!r}" if choice.model else ""
         logger.info("%s: %s drafter%s (%s).", METHOD, choice.drafter.family, where, choice.origin)
