@@ -60,7 +60,6 @@ def device():
         return "cuda"
     from tests.support import bounds
 
-    emulator.install()
     bounds.install()
     return "cpu"
 

@@ -9,6 +9,8 @@ import functools
 import numpy as np
 import torch
 
+from vllm_dflash import emulator
+
 EXTENT = "extent"  # on a pointer's handle: its tensor's first byte, and the one past its last
 
 
@@ -48,6 +50,7 @@ def checking(method, pointers_at, mask_at):
 def install():
     from triton.runtime import interpreter
 
+    emulator.install()  # first, as it replaces some of what we wrap
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     convert, prepare, ours = interpreter._implicit_cvt, executor._init_args_hst, False
 
