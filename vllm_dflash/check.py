@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.usage = "%(prog)s [-h] [--trust-remote-code] TARGET [DRAFTER] [VLLM SERVE FLAGS...]"
     parser.epilog = "Any flags of `vllm serve` may follow, --speculative-config included."
-    parser.set_defaults(flags=[])
 
 
 def split(argv: list[str]) -> tuple[list[str], list[str]]:
@@ -46,6 +45,7 @@ def split(argv: list[str]) -> tuple[list[str], list[str]]:
 
 
 def run(args: argparse.Namespace) -> int:
+    args = argparse.Namespace(**{"flags": []} | vars(args))  # a caller need not give any
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     import torch
 

@@ -3,8 +3,8 @@
 from unittest import mock
 
 from tests.engine.cases import params
-from tests.engine.steps import chain, following, richest
-from tests.support import generate, prompts, scheduler, worker
+from tests.engine.steps import chain, following
+from tests.support import generate, prompts, scheduler
 
 
 def logprobs_are_for_the_output_alone(llm):
@@ -28,13 +28,3 @@ def scheduling_never_walks_the_queue(llm):
     core = scheduler(llm)
     with mock.patch.object(core, "requests", Unwalkable(core.requests)):
         assert len(generate(llm, prompts(*[2] * 6), max_tokens=2, logprobs=None)) == 6
-
-
-def the_null_block_stays_empty(llm):
-    """After a prompt longer than the drafter's window. Every layer and request shares it."""
-    layers = worker(llm).model_runner.speculator.cache.layers
-    assert llm.reset_prefix_cache()
-    before = [layer.kv_cache[0].clone() for layer in layers]
-    with following(llm, richest(llm)):
-        generate(llm, prompts(100, seed=11), max_tokens=3)
-    assert all(layer.kv_cache[0].equal(old) for layer, old in zip(layers, before, strict=True))

@@ -104,7 +104,6 @@ def test_trees_on_a_sliding_target_and_drafter():
         llm,
         *([] if EMULATED else [(every_plan_replays_graphs, sliding)]),
         (traffic.trees_feed_the_prefix_cache, sliding),
-        faults.the_null_block_stays_empty,
         drafts.drafts_depend_only_on_the_text,
     )
 

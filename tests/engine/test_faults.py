@@ -6,15 +6,17 @@ import pytest
 
 from tests.engine import models
 from tests.engine.engines import launch
-from tests.engine.steps import accepted, watch
+from tests.engine.steps import accepted, following, richest, watch
 from tests.support import (
     ON_FALLBACK,
     assert_matches_transformers,
+    drafter,
     forked,
     generate,
     greedy,
     prompts,
     scheduler,
+    worker,
 )
 
 
@@ -80,3 +82,15 @@ def test_a_custom_logits_processor_takes_the_fallback_and_says_so():
     assert list(output.outputs[0].token_ids) == [40] * 6
     assert not any(step.captured for step in steps)
     logger.info_once.assert_called_once_with(mock.ANY, obstacles.CUSTOM_PROCESSOR)
+
+
+@forked
+def test_a_sliding_drafter_leaves_the_null_block_alone_after_a_long_prompt():
+    """Every layer and request shares that block."""
+    window = dict(use_sliding_window=True, sliding_window=20, layer_types=["sliding_attention"] * 2)
+    llm = launch("qwen3", drafter("dflash", **window), options={"policy": "fixed"}, graphs=False)
+    layers = worker(llm).model_runner.speculator.cache.layers
+    before = [layer.kv_cache[0].clone() for layer in layers]
+    with following(llm, richest(llm)):
+        assert_matches_transformers(generate(llm, prompts(100, seed=11), max_tokens=3))
+    assert all(layer.kv_cache[0].equal(old) for layer, old in zip(layers, before, strict=True))
