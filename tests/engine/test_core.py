@@ -43,7 +43,6 @@ def every_plan_replays_graphs(llm, target="qwen3"):
     assert any(step.plan.tree for step in steps)
 
 
-@pytest.mark.oldest_vllm
 @forked
 def test_dspark_under_auto_with_every_feature(plain):
     llm = launch("qwen3", "dspark", compiled=True, enable_prefix_caching=True, **GRAMMARS)
@@ -67,6 +66,7 @@ def test_dspark_under_auto_with_every_feature(plain):
     )
 
 
+@pytest.mark.oldest_vllm
 @forked
 def test_eagle3_with_a_reduced_vocabulary_under_churn(plain):
     reduced = drafter("eagle3", draft_vocab_size=96)

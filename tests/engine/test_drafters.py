@@ -26,6 +26,7 @@ FAMILIES = {
     "eagle": (3, lambda: ("llama", models.eagle())),
     "mtp": (3, lambda: (models.mimo(), None)),
 }
+RARER = [pytest.param(family, marks=pytest.mark.slow) for family in ("eagle", "mtp")]
 
 
 def accepted_by_position(llm, target):
@@ -50,7 +51,7 @@ def stock(family):
     return elsewhere(lambda: accepted_by_position(*start_family(family, method=family)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["dspark", "dflash", "eagle3", *RARER])
 @forked
 def test_fixed_accepts_what_stock_accepts(family, stock):
     llm, target = start_family(family, options={"policy": "fixed"})
@@ -73,6 +74,7 @@ def test_trees_from_the_targets_own_mtp_layer():
     )
 
 
+@pytest.mark.slow
 @forked
 def test_a_large_batch_drafts_narrower_eagle_trees():
     mock.patch("vllm_dflash.spec_decode.step.drafting.CHEAP_ROWS", 12).start()

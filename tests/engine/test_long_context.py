@@ -9,6 +9,7 @@ from vllm_dflash.model_executor import target
 from vllm_dflash.spec_decode.step.interfaces import Kernel
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @forked
 def test_trees_beside_prompt_chunks_match_transformers():

@@ -38,6 +38,7 @@ def test_ema_switches_widths_on_a_back_end_limited_to_uniform_batches(plain):
     assert_speculated(steps)
 
 
+@pytest.mark.slow
 @forked
 def test_ema_switches_eagles_depth():
     slot = dict(candidate_steps=[0, 1, 3], ema_alpha=1, warmup_batches=0, update_interval=2)
@@ -66,6 +67,7 @@ def test_vllms_own_speculator_under_our_plans():
     )
 
 
+@pytest.mark.slow
 @forked
 def test_a_family_with_no_proposer_of_ours():
     llm = launch("qwen3", models.dflash2())

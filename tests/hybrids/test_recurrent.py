@@ -24,6 +24,7 @@ def assert_each_width_replays_a_graph(llm, target):
     assert not any(plan["missed_graph"] and not plan["prefill"] for plan in summary["plans"])
 
 
+@pytest.mark.slow
 @forked
 def test_mamba2_on_vllms_rollback():
     llm = start(models.mamba2(), "dflash", options=WIDTHS, **SMALL)
