@@ -56,6 +56,7 @@ class Plan:
     tree: bool = False
     copy: bool = False
     window: int | None = None  # recent tokens that the drafter attends to
+    successors: bool = False  # they help a drafter
 
     @property
     def mode(self) -> Mode:
