@@ -58,11 +58,11 @@ class Case:
         (heads, group, size), starts = self.shape, self.rows.query_start_loc
         lengths = torch.full_like(starts[1:], keys)
         schedule = get_scheduler_metadata(
-            len(lengths), self.nodes, 8192, heads * group, heads, size, lengths,
+            len(lengths), self.nodes, 65536, heads * group, heads, size, lengths,
             cu_seqlens_q=starts, page_size=PAGE, causal=causal, num_splits=32,
         )  # fmt: skip
         return FlashAttentionMetadata(
-            len(self.query), self.nodes, starts, 8192, lengths, self.table.blocks, None,
+            len(self.query), self.nodes, starts, 65536, lengths, self.table.blocks, None,
             scheduler_metadata=schedule, max_num_splits=32,
         )  # fmt: skip
 
@@ -82,7 +82,7 @@ class Case:
         flash = self.flash(self.context + self.nodes, causal=True)
         for cache in self.caches:
             flash_attn_varlen_func(
-                self.query, *cache.chunk(2, -1), self.nodes, flash.query_start_loc, 8192,
+                self.query, *cache.chunk(2, -1), self.nodes, flash.query_start_loc, 65536,
                 seqused_k=flash.seq_lens, causal=True, block_table=flash.block_table, out=self.out,
                 fa_version=3, scheduler_metadata=flash.scheduler_metadata, num_splits=32,
             )  # fmt: skip

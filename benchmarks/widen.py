@@ -123,8 +123,9 @@ def sink_added_tokens(weights: Weights, small_vocab: int) -> None:
     As copies of one token they tie, and a tie of 100,000 inside the top k slows vLLM's sampler.
     """
     table = weights["model.embed_tokens.weight"]  # the output head too
-    table[:small_vocab, SMALL_WIDTH], table[small_vocab:, SMALL_WIDTH] = 2.0**-10, -(2.0**24)
-    weights["model.norm.weight"][SMALL_WIDTH] = 1
+    # The norm supplies most of the factor, so that a row's other weights still fit in FP8.
+    table[:small_vocab, SMALL_WIDTH], table[small_vocab:, SMALL_WIDTH] = 2.0**-10, -(2.0**8)
+    weights["model.norm.weight"][SMALL_WIDTH] = 2.0**16
 
 
 def with_experts(config: Config, weights: Weights, experts: int) -> tuple[Config, Weights]:

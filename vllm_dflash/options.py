@@ -28,6 +28,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     find_drafter: bool = True
     successors: Literal["auto"] | bool = "auto"
     share: bool = False
+    draft_fp8: Literal["auto"] | bool = "auto"
 
 
 _ALLOWED = {
@@ -41,6 +42,7 @@ _ALLOWED = {
     "find_drafter": "true or false",
     "successors": '"auto", true or false',
     "share": "true or false",
+    "draft_fp8": '"auto", true or false',
 }
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 

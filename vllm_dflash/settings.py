@@ -22,6 +22,7 @@ class Settings:
     copy: bool
     delegated: bool  # vLLM's own speculator drafts, not one of our proposers
     successors: int = 0  # with no drafter: the deepest draft from the target's own successors
+    fp8: bool = False  # the drafter runs on FP8 copies; known once a worker has loaded it
 
     @property
     def block(self) -> bool:

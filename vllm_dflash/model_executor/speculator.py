@@ -1,5 +1,7 @@
 """What vLLM sees in place of a speculator. It loads the drafter; the runner does the drafting."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +13,9 @@ from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModel
 from vllm.v1.worker.gpu.spec_decode.utils import get_parallel_drafting_token_id
 
 from vllm_dflash.model_executor.attention.draft_cache import DraftCache
+from vllm_dflash.model_executor.models.draft_fp8 import Fp8Copy, use_fp8
 from vllm_dflash.model_executor.models.drafter import load_drafter
+from vllm_dflash.settings import ATTRIBUTE
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.proposers.base import DraftModel, DraftSource
 from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
@@ -36,6 +40,7 @@ class StandIn(BaseSpeculator):
     """The base of both our speculators."""
 
     listener: Listener
+    fp8_copies: Sequence[Fp8Copy] = ()
 
     def make_proposer(self, batch: Batch, rules: Rules) -> DraftSource | None:
         return None
@@ -94,6 +99,10 @@ class DrafterSpeculator(StandIn, DraftModelSpeculator):
         super().load_model(target_model)
         self.supports_mm_inputs = False
         self.cache = DraftCache(self.vllm_config, self.model, self.draft_attn_layer_names)
+        settings = getattr(self.speculative_config, ATTRIBUTE)
+        self.fp8_copies = use_fp8(self.model, settings.options.draft_fp8)
+        # The compile cache's key must tell the two forms of the drafter apart.
+        setattr(self.speculative_config, ATTRIBUTE, replace(settings, fp8=bool(self.fp8_copies)))
 
     def make_proposer(self, batch: Batch, rules: Rules) -> DraftSource:
         spec: Any = self.speculative_config

@@ -57,6 +57,8 @@ class Worker(Base):
     @torch.inference_mode()
     def _weights_changed(self) -> None:
         if parts := self.model_runner.parts:
+            for each in self.model_runner.speculator.fp8_copies:
+                each.refresh()
             parts.drafting.weights_changed()
             if self.model_runner.step:
                 parts.prime(self.model_runner)

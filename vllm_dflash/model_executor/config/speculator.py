@@ -53,7 +53,7 @@ class Amendments(Stock):
         settings = self.settings
         taps = settings.drafter and list(settings.drafter.taps)
         shape = [settings.depth, settings.reach, settings.tree, settings.delegated]
-        return [*super().hash_factors(), *shape, taps]
+        return [*super().hash_factors(), *shape, taps, settings.fp8 and settings.options.draft_fp8]
 
 
 @cache

@@ -1,0 +1,100 @@
+"""FP8 copies of the drafter's layers and head, which halve the bytes that drafting reads.
+
+The 16-bit weights stay: the head may be the target's, a weight update writes to them, and they
+still make the drafter's K/V for the context.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm import _custom_ops as ops
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.platforms import current_platform
+
+FP8 = torch.float8_e4m3fn
+LARGEST = torch.finfo(FP8).max
+DTYPES = torch.bfloat16, torch.float16  # that the product can give
+SMALLEST_LAYER = 1 << 21  # weights. Below it, rounding the input costs what the copy saves
+MEMORY_SHARE = 0.03  # of the card, at most, unless the user asks for the copies
+CHUNK = 4096  # rows rounded at once, to bound the float32 scratch
+
+
+def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """In FP8, with a scale for each row."""
+    scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / LARGEST
+    return (rows.float() / scale).clamp(-LARGEST, LARGEST).to(FP8), scale
+
+
+class Fp8Copy(UnquantizedLinearMethod):
+    """Stands in for one layer's `quant_method`."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+        self.weight = torch.empty(layer.weight.shape, dtype=FP8, device=layer.weight.device)
+        self.scale = self.weight.new_empty(len(self.weight), 1, dtype=torch.float32)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """In place, since graphs read the copy."""
+        for first in range(0, len(self.weight), CHUNK):
+            rows = slice(first, first + CHUNK)
+            self.weight[rows], self.scale[rows] = rounded(self.layer.weight.data[rows])
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if torch.compiler.is_compiling():  # which fuses the rounding into the kernel before it
+            small, scale = rounded(x)
+        else:
+            small, scale = ops.scaled_fp8_quant(x.contiguous(), use_per_token_if_dynamic=True)
+        return ops.cutlass_scaled_mm(small, self.weight.t(), scale, self.scale, x.dtype, bias)
+
+
+def use_fp8(drafter: Any, wanted: bool | str) -> list[Fp8Copy]:
+    """`wanted` is the option `draft_fp8`. Returns the copies that the drafter now uses."""
+    if not wanted or not _card_has_fp8():
+        return []
+    head: Any = getattr(drafter, "lm_head", None)
+    inner = [layer for name, layer in drafter.named_modules() if ".layers." in name]
+    layers = [*(layer for layer in inner if isinstance(layer, LinearBase)), head]
+    layers = [layer for layer in layers if _can_copy(layer)]
+    if wanted == "auto":
+        layers = [layer for layer in layers if layer.weight.numel() >= SMALLEST_LAYER]
+        size = sum(layer.weight.numel() for layer in layers)
+        if not size or size > MEMORY_SHARE * current_platform.get_device_total_memory():
+            return []
+    copies = [Fp8Copy(layer) for layer in layers]
+    for each in copies:
+        if each.layer is head:
+            _swap_head(drafter.logits_processor, each)
+        else:
+            each.layer.quant_method = each
+    return copies
+
+
+def _card_has_fp8() -> bool:
+    capability: Any = current_platform.is_cuda() and current_platform.get_device_capability()
+    return bool(capability) and ops.cutlass_scaled_mm_supports_fp8(capability.to_int())
+
+
+def _can_copy(layer: Any) -> bool:
+    method = type(getattr(layer, "quant_method", None))
+    return (
+        method in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+        and layer.weight.dtype in DTYPES
+        and not any(size % 16 for size in layer.weight.shape)
+    )
+
+
+def _swap_head(processor: Any, method: Fp8Copy) -> None:
+    """Only for the drafter's own calls: the target must keep its head as it is."""
+    stand_in = copy.copy(method.layer)
+    stand_in.quant_method = method
+
+    def swap(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (stand_in, *args[1:]) if args[0] is method.layer else args
+
+    processor.head_dtype = None  # a wider one would bypass the method
+    processor.register_forward_pre_hook(swap)
