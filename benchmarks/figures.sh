@@ -7,8 +7,8 @@ usage() {
     cat >&2 <<END
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
-suites: dspark dflash eagle3 acceptance parts random swing long experts edit requests lora
-        lfm2 invariance. requests also needs schema.json
+suites: dspark dflash eagle3 acceptance parts random swing long experts edit none requests
+        lora lfm2 invariance. requests also needs schema.json
 END
     exit 2
 }
@@ -94,6 +94,11 @@ experts) # drops no one, as stock's first pass may wait for a kernel to compile
 edit)
     bench wide/target --prompts edit.jsonl --clients 1 8 --max-tokens 384 --min-requests 6 \
         --requests-per-client 2 --kv-cache-gb 2 --contenders {ngram,suffix}-fullgraph ours
+    ;;
+none) # sends each of the rig's 228 prompts once: 44 to warm up, then 92 a pass
+    bench wide/target --prompts prompts.jsonl --fresh-prompts --clients 1 8 32 --passes 2 \
+        --min-requests 12 --requests-per-client 2 --temperature 0.7 --top-p 0.8 --top-k 20 \
+        --kv-cache-gb 2 --contenders plain {ngram,suffix-corpus}-fullgraph ours ours-share
     ;;
 requests) # without disable_any_whitespace, this target can pad its JSON for ever
     grammars='{"backend": "xgrammar", "disable_any_whitespace": true}'

@@ -54,6 +54,7 @@ class FakeEngine(engine.Engine):
         self.fault, self.cells = contender.arguments.get("fault"), 0
         core = subprocess.Popen(["sleep", "600"])  # stands for vLLM's engine core
         print("pids", os.getpid(), core.pid)
+        print("portable", os.environ.get("VLLM_DFLASH_PORTABLE"))
         ignored = [f"Ignored {name}." for prompt in prompts for name in prompt.fields]
         return "line 7: too long" if self.fault == "prompt" else "", ignored
 
@@ -74,7 +75,7 @@ class FakeEngine(engine.Engine):
     def warm_up(self):
         pass
 
-    def measure(self, cell):
+    def measure(self, cell, repeat):
         self.cells += 1
         if self.cells == 2 and self.fault == "crash":
             print("last words")

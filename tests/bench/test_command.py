@@ -183,6 +183,19 @@ def test_sampled_cells_can_have_their_own_loads(fake, tmp_path):
     assert results.contenders[0].arguments["max_num_seqs"] == 3
 
 
+def test_an_engine_gets_its_own_variables_and_only_those_are_saved(fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("INHERITED", "private")
+    names = ["plain", "ours-portable@none", "suffix-corpus"]
+    assert bench(*lineup(tmp_path), "--passes=1", "--contenders", *names) == 0
+    logs = [(tmp_path / f"out/logs/{name}.log").read_text() for name in names]
+    assert ["portable 1" in log for log in logs] == [False, True, False]
+    results = Results.load(tmp_path / "out/results.json")
+    assert [c.env for c in results.contenders] == [{}, {"VLLM_DFLASH_PORTABLE": "1"}, {}]
+    assert "INHERITED" not in (tmp_path / "out/results.json").read_text()
+    (warning,) = results.warnings
+    assert warning.startswith("suffix-corpus can replay its earlier answers")
+
+
 def test_kinds_of_traffic_share_the_engines(fake, tmp_path, capsys):
     (tmp_path / "p.jsonl").write_text('{"prompt": "a", "<b>\\u001b": 1}')
     arguments = lineup(tmp_path, other={"account": {"steps": 8, "captured": 7}})
@@ -208,12 +221,14 @@ def test_kinds_of_traffic_share_the_engines(fake, tmp_path, capsys):
         ('--traffic=a={"adapters": ["x"]}', "adapter 'x' needs --lora x=FOLDER"),
         ('--traffic=a={"schema": "missing.json"}', "No such file or directory: 'missing.json'"),
         ('--traffic=a={"temperature": "hot"}', "temperature must be a number"),
+        ('--traffic=a={"prompts": "missing.txt"}', "No such file or directory: 'missing.txt'"),
+        ("--fresh-prompts", "takes 43 different prompts, warm-up included, but --prompts has 30"),
         ("--schema={", "the schema is not JSON"),
         ("--lora=x=missing", "--lora x: expected a PEFT adapter's folder"),
         ("--only=plain=typo", "no --traffic is named 'typo'"),
     ],
 )
 def test_bad_flags_stop_the_run_before_any_engine(tmp_path, capsys, flag, message):
-    assert bench(*lineup(tmp_path), flag) == 2
+    assert bench(*lineup(tmp_path), "--passes=4", flag) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from vllm_dflash.bench.card import default_kv_gib, how_many_fit
-from vllm_dflash.bench.contenders import DECODE_GRAPHS, Lineup, StockDrafter
+from vllm_dflash.bench.contenders import DECODE_GRAPHS, Lineup, StockDrafter, remembers
 from vllm_dflash.bench.prompts import read_prompts
 
 DSPARK, EAGLE = StockDrafter("a/spark", "dspark", 7), StockDrafter("b/eagle/", "eagle3", 2)
@@ -142,6 +142,16 @@ def test_modifiers_and_engine_arguments_combine():
     assert (graphs["mode"], graphs["cudagraph_mode"], graphs[DECODE_GRAPHS]) == (0, "FULL", 256)
 
 
+def test_contenders_with_no_drafter_are_a_group_beside_those_with_one():
+    chosen = choose(["ours-share", "ours-share@none", "suffix", "suffix-corpus", "ours-fallback"])
+    assert [c.group for c in chosen.values()] == ["spark", "", "", "", "spark"]
+    assert list(map(remembers, chosen.values())) == [True, True, False, True, False]
+    assert chosen["ours-share@none"].arguments["speculative_config"] == {
+        "method": "dflash_adaptive",
+        "speculator_options": {"find_drafter": False, "share": True},
+    }
+
+
 def test_each_drafter_is_a_group():
     added = [("mine", {"speculative_config": {"model": "c/x"}, "group": "spark"})]
     chosen = choose(["stock-3", "stock-max", "ours@eagle"], added, (DSPARK, EAGLE))
@@ -165,6 +175,12 @@ def test_each_drafter_is_a_group():
         (None, [("x", {}), ("x", {})], "already a contender named x"),
         (None, [("ours", {})], "already a contender named ours"),
         ([], [], "no contenders"),
+        (["ngram-corpus"], [], "'corpus' is not N, max"),
+        (["stock@none"], [], "needs a DRAFTER named none"),
+        ([], [("x", {"env": ["A=1"]})], "env must be an object"),
+        ([], [("x", {"env": {"A=": "1"}})], "is not a variable's name"),
+        ([], [("x", {"env": {"A": True}})], "A must be text or a whole number"),
+        ([], [("x", {"env": {"HF_TOKEN": "x"}})], "export HF_TOKEN instead"),
     ],
 )
 def test_bad_contenders(names, added, message):

@@ -91,9 +91,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--contenders",
         nargs="*",
         metavar="NAME",
-        help="plain; ours[-chains|-trees|-copy|-fixed|-ema]; stock, ngram or suffix with any of "
-        "-N -max -adaptive -fullgraph -default -topk[N] -table[N] -ctxN (default: plain stock-3 "
-        "stock-max stock-adaptive ours, or with no drafter plain ngram suffix ours)",
+        help="plain; ours[-chains|-trees|-copy|-fixed|-ema|-share|-portable|-fallback][@none]; "
+        "stock, ngram or suffix with any of -N -max -adaptive -fullgraph -default -topk[N] "
+        "-table[N] -ctxN -corpus (default: plain stock-3 stock-max stock-adaptive ours, or with no "
+        "drafter plain ngram suffix ours)",
     )
     add(
         "--add",
@@ -101,7 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=JSON",
-        help='one more contender, as LLM(...) arguments and an optional "group"',
+        help='one more contender, as LLM(...) arguments and optionally "group" and "env"',
     )
     add("--engine-args", type=_json_object, default={}, metavar="JSON", help="for every LLM(...)")
     add(
@@ -143,6 +144,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for temperatures above 0 (default: --clients)",
     )
+    add("--fresh-prompts", action="store_true", help="send no engine any prompt twice")
     add("--passes", type=_count, default=3, metavar="N", help="(default: 3)")
     add("--requests-per-client", type=_count, default=3, metavar="N", help="(default: 3)")
     add("--min-requests", type=_count, default=10, metavar="N", help="a cell (default: 10)")
@@ -174,7 +176,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=JSON",
         help="a kind of traffic, with cells of its own: request fields, and any of schema, every, "
-        "adapters, clients and cores",
+        "adapters, clients, cores, prompts and fresh",
     )
 
     add = parser.add_argument_group("resources").add_argument

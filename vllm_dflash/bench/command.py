@@ -13,10 +13,10 @@ from typing import Any
 from vllm_dflash.bench.adapters import lora_arguments
 from vllm_dflash.bench.arguments import USUAL_MAX_TOKENS, add_arguments, traffic_and_load
 from vllm_dflash.bench.card import GIB, Card, default_kv_gib, footprint_gib
-from vllm_dflash.bench.contenders import Lineup, StockDrafter
-from vllm_dflash.bench.load import Schedule
+from vllm_dflash.bench.contenders import Lineup, StockDrafter, remembers
+from vllm_dflash.bench.dealing import deal
 from vllm_dflash.bench.plot import plot
-from vllm_dflash.bench.prompts import read_prompts
+from vllm_dflash.bench.prompts import Prompt, read_prompts
 from vllm_dflash.bench.records import Contender, Results, Workload
 from vllm_dflash.bench.report import render
 from vllm_dflash.bench.tournament import BadPrompt, Limits, Tournament
@@ -51,7 +51,9 @@ def _benchmark(args: argparse.Namespace) -> int:
     warnings: list[str] = []
     prompts = read_prompts(args.prompts, args.prompt_column, warnings)
     workload = _workload(args)
+    sent = _sent(prompts + _own_prompts(workload, warnings), workload)
     contenders = _contenders(args, workload)
+    warnings += _replays(contenders, workload)
     sizes = _size_engines(contenders, args.kv_cache_gb, card)
     out = _new_folder(args.out or Path(time.strftime("bench-%Y%m%d-%H%M%S")))
     (out / "logs").mkdir()
@@ -72,9 +74,7 @@ def _benchmark(args: argparse.Namespace) -> int:
         args.side_by_side,
         args.drop_slower,
     )
-    # A data set may hold far more prompts than a cell sends, and each engine renders its own.
-    used = max(len(Schedule.of(cell, workload).limits) for cell in workload.cells)
-    tournament = Tournament(results, prompts[:used], out, card, limits)
+    tournament = Tournament(results, sent, out, card, limits)
     tournament.warn(warnings)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -107,7 +107,31 @@ def _workload(args: argparse.Namespace) -> Workload:
         adapters=adapters,
         tool_call_parser=args.tool_call_parser,
         prefix_caching=args.prefix_caching,
+        fresh=args.fresh_prompts,
     )
+
+
+def _own_prompts(workload: Workload, warnings: list[str]) -> list[Prompt]:
+    prompts = []
+    for source in {kind.prompts: None for kind in workload.traffic.values() if kind.prompts}:
+        for prompt in read_prompts(Path(source), warnings=warnings):
+            prompt.source = source
+            prompts.append(prompt)
+    return prompts
+
+
+def _sent(prompts: list[Prompt], workload: Workload) -> list[Prompt]:
+    """A data set may hold far more prompts than the cells send, and each engine gets a copy."""
+    dealt = {id(prompt) for hand in deal(prompts, workload).values() for prompt in hand}
+    return [prompt for prompt in prompts if id(prompt) in dealt]
+
+
+def _replays(contenders: list[Contender], workload: Workload) -> list[str]:
+    return [
+        f"{contender.name} can replay its earlier answers, as prompts repeat: use --fresh-prompts."
+        for contender in filter(remembers, contenders)
+        if not all(map(workload.is_fresh, filter(contender.runs, workload.cells)))
+    ]
 
 
 def _contenders(args: argparse.Namespace, workload: Workload) -> list[Contender]:

@@ -18,15 +18,26 @@ OURS: dict[str, dict[str, Any]] = {
     "ours-copy": {"tree": 0, "copy": True},
     "ours-fixed": {"policy": "fixed"},
     "ours-ema": {"policy": "ema"},
+    "ours-share": {"share": True},
+    "ours-portable": {},
+    "ours-fallback": {},
 }
+OURS_ENGINES: dict[str, dict[str, Any]] = {
+    "ours-portable": {"env": {"VLLM_DFLASH_PORTABLE": "1"}},
+    # Of the settings that rule out the captured step, the cheapest: one small kernel a step.
+    "ours-fallback": {"enable_trace_replay": True},
+}
+NO_DRAFTER = "none"  # as in ours@none
+CORPUS = "suffix_decoding_corpus_tokens"
 LOOKUPS: dict[str, dict[str, Any]] = {
     "ngram": {"prompt_lookup_min": 2, "prompt_lookup_max": 5},
-    # Prompts repeat here, and a corpus of earlier requests would simply replay their answers.
-    "suffix": {"suffix_decoding_corpus_tokens": 0},
+    # Where prompts repeat, a corpus of earlier requests would simply replay their answers.
+    "suffix": {CORPUS: 0},
 }
-MODIFIERS = "N, max, adaptive, fullgraph, default, topk[N], table[N] or ctxN"
+MODIFIERS = "N, max, adaptive, fullgraph, default, topk[N], table[N], ctxN or, for suffix, corpus"
 DECODE_GRAPHS = "max_decode_cudagraph_capture_requests"
 PREFILL_GRAPHS = "max_prefill_cudagraph_capture_tokens"
+SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,9 @@ class Lineup:
             known = ", ".join(["plain", "stock", *LOOKUPS, *OURS])
             raise ValueError(f"unknown contender {asked!r}: choose from {known}")
         drafters = [d for d in self.drafters if only in ("", _group(d.model))]
+        if not drafters and name in OURS and only == NO_DRAFTER:
+            unaided = {"speculator_options": {"find_drafter": False}}
+            return [self._contender(asked, _ours(name, unaided))]
         if not drafters:
             raise ValueError(f"contender {asked!r} needs a DRAFTER" + f" named {only}" * bool(only))
         return [self._with_drafter(name, drafter) for drafter in drafters]
@@ -133,6 +147,8 @@ class Lineup:
                     spec["num_speculative_tokens_per_batch_size"] = [[1, edge, depth], beyond]
                 case "ctx" if number:
                     arguments["profile_context"] = number
+                case "corpus" if not number and CORPUS in spec:
+                    del spec[CORPUS]
                 case _:
                     raise ValueError(f"contender {name!r}: {modifier!r} is not {MODIFIERS}")
         return arguments
@@ -158,12 +174,38 @@ class Lineup:
             raised = {DECODE_GRAPHS: arguments["max_num_seqs"], PREFILL_GRAPHS: 3072}
             arguments = merge({"compilation_config": raised}, arguments)
         group = str(arguments.pop("group", _group(spec.get("model") or "")))
-        return Contender(name, kind, group, arguments, arguments.pop("profile_context", None))
+        env = _environment(name, arguments.pop("env", {}))
+        context = arguments.pop("profile_context", None)
+        return Contender(name, kind, group, arguments, context, env=env)
+
+
+def remembers(contender: Contender) -> bool:
+    """Whether it drafts from the answers to earlier requests."""
+    spec = contender.arguments.get("speculative_config") or {}
+    if spec.get("method") == "suffix":
+        return 0 not in (spec.get(CORPUS), spec.get("suffix_decoding_max_cached_requests"))
+    options = spec.get("speculator_options")
+    return isinstance(options, dict) and options.get("share") is True
+
+
+def _environment(name: str, given: Any) -> dict[str, str]:
+    where = f"contender {name!r}: env"
+    if not isinstance(given, dict):
+        raise ValueError(f"{where} must be an object")
+    for variable, value in given.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", variable):
+            raise ValueError(f"{where}: {variable!r} is not a variable's name")
+        if type(value) not in (str, int) or "\0" in str(value):
+            raise ValueError(f"{where}: {variable} must be text or a whole number")
+        if SECRET.search(variable):
+            raise ValueError(f"{where} is saved in results.json; export {variable} instead")
+    return {variable: str(value) for variable, value in given.items()}
 
 
 def _ours(name: str, spec: dict[str, Any]) -> dict[str, Any]:
     options = {"speculator_options": OURS[name]} if OURS[name] else {}
-    return {"speculative_config": {"method": METHOD} | spec | options}
+    spec = merge({"method": METHOD} | spec, options)
+    return {"speculative_config": spec} | OURS_ENGINES.get(name, {})
 
 
 def _group(drafter: str) -> str:

@@ -11,11 +11,13 @@ import threading
 import time
 import traceback
 import uuid
+from collections import Counter
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 from vllm_dflash.bench.cores import held_to
+from vllm_dflash.bench.dealing import pass_of, warm_up_of
 from vllm_dflash.bench.description import describe
 from vllm_dflash.bench.load import Request, Schedule, drive
 from vllm_dflash.bench.prompts import Prompt
@@ -36,7 +38,8 @@ class Engine:
         """Render before any weight loads. Returns what stops a request, and what was ignored."""
         from vllm_dflash.bench.rendering import Renderer
 
-        self.contender, self.workload, self.cycle = contender, workload, len(prompts)
+        self.contender, self.workload = contender, workload
+        self.cycles = Counter(prompt.source for prompt in prompts)
         renderer = Renderer(contender.arguments, workload.tool_call_parser)
         try:
             self.requests = renderer.render(prompts, workload)
@@ -79,31 +82,42 @@ class Engine:
         warm: set[int] = set()
         for (clients, _), cell in sorted(loads.items(), key=lambda load: -load[0][0]):
             tokens = BRIEF_TOKENS if clients in warm else WARM_UP_TOKENS
-            requests = _shortened(self.requests[cell][: clients + 1], tokens)
+            requests = self.requests[cell][warm_up_of(cell, self.workload, clients)]
+            requests = _shortened(self._isolated(requests, cell), tokens)
             self._drive(requests, Schedule.steady(clients, clients + 1))
             warm.add(clients)
         # Those were only each cell's first requests; a later one may bring something new.
         special = {
-            (repr(request.params.structured_outputs), request.adapter): request
+            (repr(request.params.structured_outputs), request.adapter): (
+                _unprompted(request) if self.workload.is_fresh(cell) else request
+            )
             for cell in cells
             for request in self.requests[cell]
             if request.params.structured_outputs or request.adapter
         }
         if special:
             requests = _shortened(list(special.values()), 2)
+            if self.workload.prefix_caching:
+                requests = _salted(requests, 1)
             self._drive(requests, Schedule([max(warm)] * len(requests), stop_below=1))
         self._speculation()
 
-    def measure(self, cell: Cell) -> tuple[Timing, dict[str, Any] | None]:
-        requests, cores = self.requests[cell], self.workload.traffic_of(cell).cores
+    def measure(self, cell: Cell, repeat: int = 0) -> tuple[Timing, dict[str, Any] | None]:
+        part, cores = pass_of(cell, self.workload, repeat), self.workload.traffic_of(cell).cores
+        requests = self._isolated(self.requests[cell][part], cell)
         with held_to(cores):
             timing = self._drive(requests, Schedule.of(cell, self.workload))
+        timing.checksums = {part.start + n: value for n, value in timing.checksums.items()}
         timing.sent = describe(requests, cores)
         return timing, self._speculation()
 
+    def _isolated(self, requests: list[Request], cell: Cell) -> list[Request]:
+        """Fresh prompts need no salt, which would also stop requests from sharing drafts."""
+        if not self.workload.prefix_caching or self.workload.is_fresh(cell):
+            return requests
+        return _salted(requests, self.cycles[self.workload.traffic_of(cell).prompts])
+
     def _drive(self, requests: list[Request], schedule: Schedule) -> Timing:
-        if self.workload.prefix_caching:
-            requests = _salted(requests, self.cycle)
         self._heartbeat()  # a short turn sends none of its own
         timing = drive(self.llm.llm_engine, requests, schedule, self._heartbeat)
         self.llm.collective_rpc(_finish_queued_work)  # or it would run in the next one's turn
@@ -127,6 +141,12 @@ def _shortened(requests: list[Request], tokens: int) -> list[Request]:
         request.params.max_tokens = min(request.params.max_tokens, tokens)
         request.params.min_tokens = min(request.params.min_tokens, tokens)
     return short
+
+
+def _unprompted(request: Request) -> Request:
+    """Its grammar and adapter, with only the first token of its prompt."""
+    first = request.prompt["prompt_token_ids"][:1]
+    return replace(request, prompt={"type": "token", "prompt_token_ids": first})
 
 
 def _salted(requests: list[Request], cycle: int) -> list[Request]:

@@ -38,7 +38,7 @@ class EngineProcess:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=os.environ | ENVIRONMENT,
+                env=os.environ | ENVIRONMENT | contender.env,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that vLLM's own children can be ended with it
             )

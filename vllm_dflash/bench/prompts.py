@@ -28,6 +28,7 @@ class Prompt(msgspec.Struct):
     fields: dict[str, Any] = {}  # the rest of the request
     raw: bool = False  # a completion request, whose text gets no chat template
     loose: bool = False  # its keys may be a data set's own, so one that vLLM refuses is no error
+    source: str | None = None  # its file, if a kind of traffic names that; None for `--prompts`
 
 
 def read_prompts(

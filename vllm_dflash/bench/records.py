@@ -44,6 +44,8 @@ class Traffic(msgspec.Struct, frozen=True):
     adapters: list[str] = []  # taken in turn
     clients: list[Count] | None = None  # the loads that it runs at; None: all
     cores: Count | None = None
+    prompts: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # a file of its own
+    fresh: bool = False  # no prompt is sent twice
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -58,9 +60,13 @@ class Workload(msgspec.Struct, frozen=True):
     adapters: dict[str, str] = {}  # each one's folder
     tool_call_parser: str | None = None
     prefix_caching: bool = False
+    fresh: bool = False  # for every kind of traffic
 
     def traffic_of(self, cell: Cell) -> Traffic:
         return self.traffic.get(cell.traffic, Traffic())
+
+    def is_fresh(self, cell: Cell) -> bool:
+        return self.fresh or self.traffic_of(cell).fresh
 
 
 class Startup(msgspec.Struct):
@@ -88,6 +94,7 @@ class Contender(msgspec.Struct):
     startup: Startup | None = None
     failure: Failure | None = None
     only_traffic: list[tuple[str, tuple[int, ...]]] = []  # beside `only`; no load means any
+    env: dict[str, str] = {}  # only what it adds to the command's own environment
 
     def runs(self, cell: Cell) -> bool:
         if self.only is None or cell.clients in self.only:

@@ -15,7 +15,8 @@ from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.sampling_params import RequestOutputKind
 
-from vllm_dflash.bench.load import Request, Schedule
+from vllm_dflash.bench.dealing import deal
+from vllm_dflash.bench.load import Request
 from vllm_dflash.bench.prompts import Prompt
 from vllm_dflash.bench.records import Cell, Workload
 from vllm_dflash.bench.traffic import imposed_fields, overlay
@@ -64,23 +65,23 @@ class Renderer:
         self.renderer.shutdown()
 
     def render(self, prompts: list[Prompt], workload: Workload) -> dict[Cell, list[Request]]:
-        """Each cell's requests, in the order sent. Raises ValueError for one that cannot run."""
+        """Each cell's requests, as dealt. Raises ValueError for one that cannot run."""
         self.workload, self.ignored, self.refusals = workload, {}, {}
         made: dict[tuple[int, str], Request] = {}  # cells share most of their requests
         cells: dict[Cell, list[Request]] = {cell: [] for cell in workload.cells}
-        for cell, requests in cells.items():
+        for cell, dealt in deal(prompts, workload).items():
             fields = workload.traffic_of(cell).fields
             if unknown := sorted(fields.keys() - ChatCompletionRequest.model_fields.keys()):
                 raise ValueError(f"--traffic {cell.traffic}: {unknown[0]!r} is no request field")
-            for number in range(len(Schedule.of(cell, workload).limits)):
-                index, imposed = number % len(prompts), imposed_fields(workload, cell, number)
+            for number, prompt in enumerate(dealt):
+                imposed = imposed_fields(workload, cell, number)
                 try:
-                    if (key := (index, json.dumps(imposed))) not in made:
-                        made[key] = self._salvage(prompts[index], imposed)
+                    if (key := (id(prompt), json.dumps(imposed))) not in made:
+                        made[key] = self._salvage(prompt, imposed)
                 except Exception as error:  # chat templates and parsers raise what they like
                     under = f" under --traffic {cell.traffic}" * bool(cell.traffic)
-                    raise ValueError(f"{prompts[index].place}{under}: {_cause(error)}") from None
-                requests.append(made[key])
+                    raise ValueError(f"{prompt.place}{under}: {_cause(error)}") from None
+                cells[cell].append(made[key])
         return cells
 
     def warnings(self) -> list[str]:

@@ -40,7 +40,9 @@ def render(results: Results) -> str:
         if rows := rows_of(results, cell):
             parts.append(f"### {_text(str(cell))}")
             sent = dict.fromkeys(row.passes[0].timing.sent for row in rows)
-            parts += [f"Requests: {_text(words)}." for words in sent if words]
+            own, fresh = results.workload.traffic_of(cell).prompts, results.workload.is_fresh(cell)
+            origin = f"; from {own}" * bool(own) + "; no prompt sent twice" * fresh
+            parts += [f"Requests: {_text(words + origin)}." for words in sent if words]
             parts.append(_table(columns, [_cell_line(row, rows, captured) for row in rows]))
             parts += filter(None, map(_kv_warning, rows))
     if started := [_start_line(c) for c in results.contenders if c.startup]:

@@ -150,7 +150,8 @@ class Tournament:
 
     def _measure(self, engine: EngineProcess, cell: Cell, repeat: int) -> None:
         name, patience = engine.contender.name, self.limits.stall_seconds
-        (timing, speculation), readings = self._call(engine, "measure", cell, patience=patience)
+        reply, readings = self._call(engine, "measure", cell, repeat, patience=patience)
+        timing, speculation = reply
         if speculation and "error" in speculation:
             speculation["error"] = self._shareable(speculation["error"])
         # NVML's readings lag, so the first ones belong to the previous turn.

@@ -13,7 +13,7 @@ from vllm_dflash.bench.prompts import KEYS, read_text
 from vllm_dflash.bench.records import Cell, Traffic, Workload
 
 NAME = re.compile(r"[^\W\d_][\w.+-]{0,39}")  # a letter first, so that `--only` can tell it from 32
-OWN_KEYS = ("every", "adapters", "clients", "cores")  # any other key is a request field
+OWN_KEYS = [key for key in Traffic.__struct_fields__ if key != "fields"]  # the rest are a request's
 SYNONYMS = ({"response_format", "structured_outputs"}, {"max_tokens", "max_completion_tokens"})
 
 

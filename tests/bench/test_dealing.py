@@ -1,0 +1,60 @@
+"""Which prompts an engine really gets, from its warm-up to its last pass."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from tests.bench.fake_engine import FakeLLMEngine
+from vllm_dflash.bench.dealing import deal
+from vllm_dflash.bench.engine import Engine
+from vllm_dflash.bench.load import Request
+from vllm_dflash.bench.prompts import Prompt
+from vllm_dflash.bench.records import Cell, Contender, Traffic, Workload
+
+
+def numbered(count, source=None):
+    return [Prompt(prompt_token_ids=[0, n], source=source) for n in range(count)]
+
+
+def workload_of(*loads, **given):
+    return Workload([Cell(load, 0, 1) for load in loads], 2, 4, 12, 2, **given)
+
+
+def started(workload, prompts, only=None):
+    from vllm import SamplingParams
+
+    engine = Engine(SimpleNamespace(send=lambda message: None))
+    engine.contender, engine.workload = Contender("plain", "plain", "", {}, only=only), workload
+    engine.cycles = Counter(prompt.source for prompt in prompts)
+    params = SamplingParams(temperature=0)
+    engine.requests = {
+        cell: [Request({"prompt_token_ids": p.prompt_token_ids}, params, "lora") for p in dealt]
+        for cell, dealt in deal(prompts, workload).items()
+    }
+    engine.llm = SimpleNamespace(llm_engine=FakeLLMEngine(lambda _: 4), collective_rpc=id)
+    return engine, engine.llm.llm_engine.prompts
+
+
+@pytest.mark.parametrize(("loads", "needed"), [([(1,), (8,), (32,)], 228), ([(1, 4), (2,)], 66)])
+def test_fresh_prompts_reach_an_engine_once(loads, needed):
+    workload = workload_of(*loads, fresh=True)
+    engine, sent = started(workload, numbered(5) + numbered(needed))
+    engine.warm_up()
+    numbers = [engine.measure(c, repeat)[0].checksums for repeat in (0, 1) for c in workload.cells]
+    assert sorted(sent) == [[0], *([0, n] for n in range(needed))]  # the adapter loads on a stub
+    assert not numbers[0].keys() & numbers[len(loads)].keys()  # or they would be compared
+
+    other, fewer = started(workload, numbered(needed), only=loads[-1:])
+    other.measure(workload.cells[-1], 1)
+    assert fewer == sent[-len(fewer) :]
+    with pytest.raises(ValueError, match=f"takes {needed} different .* has {needed - 1};"):
+        deal(numbered(needed - 1) * 2, workload)
+
+
+def test_kinds_of_traffic_have_their_own_files_and_freshness():
+    kinds = {"old": Traffic(), "new": Traffic(fresh=True), "own": Traffic(prompts="own.txt")}
+    workload = Workload([Cell((1,), 0, 1, name) for name in kinds], 2, 4, 3, 1, traffic=kinds)
+    old, new, own = deal(numbered(9) + numbered(2, "own.txt"), workload).values()
+    assert (old, new) == (numbered(3), numbered(8))
+    assert own == (numbered(2, "own.txt") * 2)[:3]
