@@ -170,20 +170,12 @@ def _engine_config(given: "EngineArgs") -> "VllmConfig":
 
 def _step(config: "VllmConfig") -> str:
     """As far as the config tells. The model's layers and the card have the last word."""
-    from vllm_dflash.model_executor.config.refusals import can_draft_with
-    from vllm_dflash.model_executor.models import delta_net
-    from vllm_dflash.model_executor.obstacles import backend_obstacle, setting_obstacle
+    from vllm_dflash.model_executor.config.obstacles import expected_obstacle, expects_portable
 
-    model, backend = config.model_config, config.attention_config.backend
-    reason = setting_obstacle(config, getattr(config.speculative_config, ATTRIBUTE))
-    if backend is not None and not can_draft_with(backend):
-        reason = reason or backend_obstacle(backend.name)
-    is_lfm2 = model.hf_config.model_type.startswith("lfm2")
-    if (model.is_hybrid or model.is_attention_free) and not (is_lfm2 or delta_net.fits(model)):
-        reason = reason or "this model's recurrent layers"
-    if reason:
+    if reason := expected_obstacle(config, getattr(config.speculative_config, ATTRIBUTE)):
         return f"the fallback, because of {reason}"
-    return "captured, unless the loaded model or its attention back end rules that out"
+    path = " on the portable path" * expects_portable(config)
+    return f"captured{path}, unless the loaded model or its attention back end rules that out"
 
 
 def _facts(drafter: Drafter) -> Iterator[tuple[str, str]]:

@@ -81,6 +81,26 @@ def test_serving_flags_decide_the_step_and_the_verdict(command, flags, status, s
 
 
 @process
+@pytest.mark.parametrize(
+    "variable, flags, said",
+    [
+        ("1", "", "step captured on the portable path"),
+        ("", "--attention-backend FLASHINFER", "step captured on the portable path"),
+        (
+            "",
+            "--attention-backend FLASHINFER --kv-cache-dtype fp8",
+            "because of the fp8 K/V",
+        ),
+    ],
+)
+def test_the_portable_path_is_foreseen(command, variable, flags, said):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_DFLASH_PORTABLE", variable)
+        status, output = command("qwen3", "dspark", flags=flags.split())
+    assert status == 0 and said in output
+
+
+@process
 def test_a_published_drafter_is_not_downloaded_and_flags_may_rule_it_out(command):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(pairs.PAIRS, str(tiny.target()), str(tiny.drafter()))
@@ -95,7 +115,8 @@ def test_a_published_drafter_is_not_downloaded_and_flags_may_rule_it_out(command
 def test_the_reasons_to_fall_back_name_flags_that_exist(command):
     from vllm import EngineArgs, envs
 
-    from vllm_dflash.model_executor import limits, obstacles
+    from vllm_dflash.model_executor import limits
+    from vllm_dflash.model_executor.config import obstacles
 
     text = inspect.getsource(obstacles) + inspect.getsource(limits)
     flags = {flag.replace("-", "_") for flag in re.findall(r"--(\w[\w-]+)", text)}

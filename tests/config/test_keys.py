@@ -94,6 +94,27 @@ def test_the_drafter_follows_only_a_back_end_that_we_know(build):
 
 
 @process
+@pytest.mark.parametrize(
+    "engine, backend",
+    [
+        ({}, "TRITON_ATTN"),
+        ({"attention_backend": "ROCM_ATTN"}, "ROCM_ATTN"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, None),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, None),
+    ],
+)
+def test_rocm_gets_a_readable_back_end_where_that_buys_the_captured_step(build, engine, backend):
+    from types import SimpleNamespace
+
+    from vllm_dflash.model_executor.config import rocm
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rocm, "current_platform", SimpleNamespace(is_rocm=lambda: True))
+        chosen = build("qwen3", "dspark", **engine).attention_config.backend
+    assert (chosen and chosen.name) == backend
+
+
+@process
 def test_heads_that_our_kernel_cannot_hold_go_to_vllms_speculator(build):
     assert settings_of(build("qwen3", tiny.drafter("eagle3", head_dim=512))).delegated
 

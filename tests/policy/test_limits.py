@@ -33,6 +33,8 @@ def random_engine(rng, policy):
         tree_tokens=min(top, rng.choice([16, 128])) if nodes else 0,
         window=depth > 0 and not lagged,
         lagged=lagged,
+        portable=top > 0 and rng.random() < 0.5,
+        successors=depth > 0 and not lagged and rng.random() < 0.5,
     )
     full, widths, slots = chain_width(limits), None, None
     if policy == "ema" and limits.block and full < 3:
@@ -53,6 +55,7 @@ def check(policy, options, limits, planned, plan, load):
     assert reserved(plan, limits) <= reserved(planned, limits)
     if options.draft_window != "auto" or not limits.window:
         assert plan.window == (options.draft_window if options.draft_window != "auto" else None)
+    assert plan.successors <= limits.successors and plan.backend <= limits.portable
     if not requests:
         return
     assert not plan.depth or plan.mode in policy.modes(pad(limits.request_sizes, requests))
@@ -104,7 +107,10 @@ def test_fitted_plans_obey_the_limits(name, seeds=range(60)):
             uniform = rng.random() < rare or len(after) + prefill > largest
             load = Load(after, len(after) * context, prefill, uniform)
             plan = policy.fit(planned, load)
+            load = replace(load, uniform=uniform or plan.backend)
             check(policy, options, limits, planned, plan, load)
+            if step == 20 and (guard := getattr(policy, "guard", None)):
+                guard.switch(policy.now)
             pending.append(random_outcome(rng, limits, plan, load))
             while len(pending) > rng.randint(0, 2):
                 policy.observe(pending.popleft())

@@ -89,12 +89,22 @@ class World:
     overlap: bool = True  # async scheduling
     waits_show: bool = False  # the device's wait for the host is inside `verify_ms`
     outliers: float = 0.01
+    # On the portable path: the time that each kernel takes over a context, and the fallback's host.
+    our_kernel: float = 1.0
+    backend_kernel: float = 1.0
+    fallback_host_ms: tuple = (1.0, 5.0)  # without a prompt, and with one
+    # With `Plan.successors`: more acceptance once they have been noted, and the cost of a row.
+    successor_gain: float = 0.0
+    noting_ms: float = 0.0
+    noted: float = 0.0  # from 0 to 1
     options: Options = field(default_factory=Options)
 
     def device_ms(self, phase, plan, load):
         limits, requests = self.limits, len(load.requests)
         tokens = pad(limits.token_sizes, plan.rows + load.prefill)
-        verify = self.verify(tokens) + load.context / 4e4 * (1 + plan.rows / requests / 64)
+        kernel = self.backend_kernel if plan.backend else self.our_kernel
+        verify = self.verify(tokens) + kernel * load.context / 4e4 * (1 + plan.rows / requests / 64)
+        verify += self.noting_ms * plan.rows * plan.successors + 0.3 * plan.backend
         verify = verify * (1.06 if plan.tree else 1) + 0.03 * plan.copy
         padded = pad(limits.request_sizes, requests)
         seen = requests * min(phase.context, plan.window or math.inf) / 3e5
@@ -113,11 +123,14 @@ class World:
             )
         device = draft + verify
         host = self.host_ms + 0.01 * len(load.requests) + self.drafter_host_ms * (plan.depth > 0)
+        host += self.fallback_host_ms[load.prefill > 0] * plan.backend
         return max(device, host) if self.overlap else device + host
 
     def source(self, phase, plan):
         seen = min(phase.context, plan.window or math.inf)
         accept = 0.03 if seen > phase.trained_to else 0.25 if seen < phase.needs else phase.accept
+        if plan.successors:
+            accept += self.successor_gain * round(4 * self.noted) / 4
         return accept, phase.copyable, (plan.depth, plan.tree, plan.copy)
 
     def worth(self, phase, plan, load, drafted=None):
@@ -126,7 +139,7 @@ class World:
         ms = self.step_ms(phase, plan, load) - TOKEN_MS * load.prefill
         if plan.width == 1:
             return requests, ms
-        sharers = requests if self.limits.token_sizes else 1
+        sharers = requests if self.limits.token_sizes and not plan.backend else 1
         gains = mean_gains(*self.source(phase, drafted or plan), plan.width - 1, sharers)
         budget = min((plan.rows - requests) * sharers // requests, len(gains) - 1)
         return requests + gains[budget] * requests / sharers, ms
@@ -134,7 +147,7 @@ class World:
     def choices(self, policy, load, window):
         """Every plan that has graphs, by way of drafting."""
         limits, requests = self.limits, len(load.requests)
-        yield [Plan(rows=requests)]
+        yield [Plan(rows=requests, backend=backend) for backend in {False, limits.portable}]
         for depth, tree in [(0, False), *policy.modes(pad(limits.request_sizes, requests))]:
             width = 1 + (limits.tree_nodes if tree else limits.reach if limits.copy else depth)
             if limits.token_sizes:
@@ -143,7 +156,11 @@ class World:
                 shapes = [(width, count) for count in rows if count >= requests]
             else:
                 shapes = [(w, requests * w) for w in policy.widths() if w <= width]
-            yield [Plan(depth, *shape, tree, limits.copy, window) for shape in shapes]
+            plans = [Plan(depth, *shape, tree, limits.copy, window) for shape in shapes]
+            if limits.portable and not tree:
+                chains = [(w, requests * w) for w in policy.widths() if w <= width]
+                plans += [Plan(depth, *c, False, limits.copy, window, backend=True) for c in chains]
+            yield plans
 
     def oracle(self, policy, phase, loads):
         """The best rate of any one way and window, with the best rows for each step."""
@@ -168,7 +185,7 @@ class World:
         chance, depth, on_chain, hit = (part[picks] for part in bank(*self.source(phase, drafted)))
         offered = chance[:, : plan.width - 1]
         chosen = offered > 0
-        if self.limits.token_sizes and plan.width > 1:
+        if self.limits.token_sizes and not plan.backend and plan.width > 1:
             ranks = (-offered).argsort(axis=None, kind="stable").argsort()
             chosen &= ranks.reshape(offered.shape) < plan.rows - requests
         accepted = (hit[:, : plan.width - 1] & chosen).sum(1)
@@ -207,6 +224,8 @@ class World:
                 plan = policy.plan(load)
                 load = replace(load, prefill=prefill)
                 plan = policy.fit(plan, load)
+                load = replace(load, uniform=plan.backend)
+                self.noted = min(self.noted + 1 / 36, 1) if plan.successors else 0.9 * self.noted
                 drafted = drafted if self.limits.lagged else plan
                 # The device's calibration starts too high, and follows the truth with a lag.
                 accept = self.source(phase, drafted)[0]

@@ -1,22 +1,24 @@
 """What an engine can run, given its model, attention back end and features."""
 
 from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from vllm_dflash.model_executor import portable, sizes
+from vllm_dflash.model_executor import sizes
 from vllm_dflash.model_executor.attention import backends
-from vllm_dflash.model_executor.attention.target_cache import target_groups
-from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
-from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
-from vllm_dflash.model_executor.models.recurrence import recurrence_type
-from vllm_dflash.model_executor.obstacles import (
+from vllm_dflash.model_executor.attention.target_cache import attention_groups, target_groups
+from vllm_dflash.model_executor.config.obstacles import (
     CUSTOM_PROCESSOR,
     backend_obstacle,
     setting_obstacle,
 )
+from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
+from vllm_dflash.model_executor.models.lfm2.state import ShortConvModelState
+from vllm_dflash.model_executor.models.recurrence import recurrence_type
+from vllm_dflash.model_executor.transfer import has_connector
 from vllm_dflash.settings import Settings
 from vllm_dflash.spec_decode.nodes import STEPWISE_BEAM
 from vllm_dflash.spec_decode.policy.plan import Limits
@@ -25,6 +27,9 @@ logger = init_logger(f"vllm.{__name__}")
 
 # Past these, rows cost too much for a tree's unlikely drafts to pay. An explicit `tree` gets more.
 TREE_REQUESTS, TREE_TOKENS = 32, 512
+# As in 1,448 tokens of a new prompt, or 128 after 8,000. With fewer, attention is too small a part
+# of the step for a faster kernel to repay leaving our graphs.
+PROMPT_PAIRS = 2**20
 BUILT_IN_PROCESSORS = 3  # biases, penalties and bad words
 MODEL_STATES = DefaultModelState, MambaHybridModelState, ShortConvModelState, DeltaNetModelState
 
@@ -53,31 +58,43 @@ def capture_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
             or model.rswa_window is not None
         ),
     }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        return reason
+    portable = is_portable(runner)
     for group in target_groups(runner):
         name = group.backend.get_name()
         if isinstance(group.kv_cache_spec, AttentionSpec):
             backend = backends.backend_of(group.backend)
-            takes_any = backend is not None and (
-                portable.enabled() or backend.captures_ragged_batches(group, config)
-            )
-            reason = backend_obstacle(name)
-        else:
-            takes_any, reason = recurrence_type(group) is not None, f"this model's {name} layers"
-        reasons[reason] = reasons.get(reason) or not takes_any
-    if portable.enabled():
-        # The fallback has graphs of its own there, whose sizes another rank could not match.
-        reasons[f"data parallelism under {portable.VARIABLE}"] = runner.dp_size > 1
-        if why := tree_obstacle(runner, settings):  # our kernel has to serve every step
-            reasons[why] = True
-    return next((reason for reason, holds in reasons.items() if holds), None)
+            if reason := backend_obstacle(config, name, backend, portable):
+                return reason
+        elif recurrence_type(group) is None:
+            return f"this model's {name} layers"
+    return tree_obstacle(runner, settings) if portable else None  # our kernel serves every step
+
+
+def is_portable(runner: GPUModelRunner) -> bool:
+    """Whether the target's back end cannot capture ragged batches."""
+    return any(
+        group.get_metadata_builder().get_cudagraph_support(runner.vllm_config, group.kv_cache_spec)
+        != AttentionCGSupport.ALWAYS
+        for group in attention_groups(runner)
+        if backends.backend_of(group.backend)
+    )
+
+
+def _prompt_pairs(runner: GPUModelRunner) -> int:
+    known = filter(None, (backends.backend_of(g.backend) for g in attention_groups(runner)))
+    # With a prompt, a connector is shown the back end's metadata, which we could not build.
+    unbuilt = has_connector(runner.vllm_config) and any(each.plans_on_host for each in known)
+    return 0 if unbuilt else PROMPT_PAIRS
 
 
 def tree_obstacle(runner: GPUModelRunner, settings: Settings) -> str | None:
     if runner.compilation_config.pass_config.fuse_attn_quant:
         return "attention fused with quantisation"
     layers = runner.compilation_config.static_forward_context
-    for group in target_groups(runner):
-        for name in group.layer_names if isinstance(group.kv_cache_spec, AttentionSpec) else ():
+    for group in attention_groups(runner):
+        for name in group.layer_names:
             if why := backends.obstacle(layers[name]):
                 return why
             if (layers[name].sliding_window or runner.max_model_len) <= settings.reach:
@@ -90,6 +107,7 @@ def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
     request_sizes, token_sizes = sizes.request_sizes(config), sizes.token_sizes(config)
 
     fallback = capture_obstacle(runner, settings)
+    portable = not fallback and is_portable(runner)
     no_trees = fallback or (tree_obstacle(runner, settings) if settings.tree else None)
     if fallback:
         logger.info_once("Verifying uniform chains on vLLM's own step, because of %s.", fallback)
@@ -121,4 +139,6 @@ def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
         tree_tokens=tree_tokens,
         window=settings.depth > 0 and not settings.delegated,
         lagged=settings.delegated,
+        portable=portable,
+        prompt_pairs=_prompt_pairs(runner) if portable else 0,
     )

@@ -21,6 +21,8 @@ class Reason(IntEnum):
     PROMPT_EMBEDS = 4
     MULTIMODAL = 5
     TOO_MANY_TOKENS = 6
+    LONG_PROMPT = 7
+    FASTER_BACKEND = 8
 
 
 @dataclass(frozen=True, slots=True)

@@ -170,6 +170,31 @@ def capture_metadata_with(builder: Any, build: Callable[[Any], Any]) -> None:
     _replace(builder, "build_for_cudagraph_capture", build, Callable)
 
 
+def capture_only_uniform_batches(builder_class: Any, applies: Callable[[Any], bool]) -> None:
+    """In engines whose config `applies`, a back end says so, and refuses to capture any other."""
+    from vllm.v1.attention.backend import AttentionCGSupport
+
+    declared = _expect(builder_class, "get_cudagraph_support", Callable)
+    if getattr(declared, _MARK, False):
+        return
+
+    def support(cls: type, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        own = declared.__func__(cls, vllm_config, kv_cache_spec)
+        limited = own == AttentionCGSupport.ALWAYS and applies(vllm_config)
+        return AttentionCGSupport.UNIFORM_BATCH if limited else own
+
+    def build(original: Callable[..., Any], self: Any, common_attn_metadata: Any) -> Any:
+        batch = common_attn_metadata
+        ragged = batch.num_reqs * batch.max_query_len > batch.num_actual_tokens
+        if ragged and applies(self.vllm_config):
+            raise RuntimeError("The portable path must not capture a back end's ragged batch.")
+        return original(self, batch)
+
+    setattr(support, _MARK, True)
+    builder_class.get_cudagraph_support = classmethod(support)
+    _wrap(builder_class, "build_for_cudagraph_capture", build, expects="common_attn_metadata")
+
+
 def limit_flash_splits(builder: Any, most: int) -> None:
     if _expect(builder, "max_num_splits", int):
         allowed = builder.attention_config.flash_attn_max_num_splits_for_cuda_graph
@@ -210,6 +235,20 @@ def add_graphs(graphs: Any, other: Any) -> None:
         planned[mode] = sorted([*planned.get(mode, ()), *shapes], key=lambda s: -s.num_tokens)
     for size, shapes in other._candidates.items():
         candidates.setdefault(size, []).extend(shapes)
+
+
+@contextmanager
+def graph_sizes(compilation: Any, tokens: list[int], requests: list[int]) -> Iterator[None]:
+    """A graph manager that is made meanwhile plans these sizes, not the engine's."""
+    names = "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"
+    before = [_expect(compilation, name, object) for name in names]
+    try:
+        for name, sizes in zip(names, (tokens, requests), strict=True):
+            setattr(compilation, name, sizes)
+        yield
+    finally:
+        for name, sizes in zip(names, before, strict=True):
+            setattr(compilation, name, sizes)
 
 
 @contextmanager

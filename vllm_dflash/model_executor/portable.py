@@ -1,6 +1,6 @@
-"""The switch for the portable path, on which the captured step attends with our kernel alone.
+"""The switch that puts any card on the portable path, where only our kernel attends in our graphs.
 
-The back end then need not capture ragged batches, which FlashAttention 2 cannot.
+Back ends that cannot capture a ragged batch, such as FlashAttention 2, take that path unasked.
 """
 
 import os

@@ -34,9 +34,14 @@ class Router:
             self.prompts.pop(req_id, None)
 
     def reason(
-        self, output: SchedulerOutput, requests: Mapping[str, Request], tokens: int, limits: Limits
+        self,
+        output: SchedulerOutput,
+        requests: Mapping[str, Request],
+        decoding: Collection[Request],
+        prefill: int,
+        limits: Limits,
     ) -> Reason | None:
-        """The first that keeps this batch, of so many tokens with no drafts, on the fallback."""
+        """The first that keeps this batch on the fallback, whatever its drafts."""
         scheduled = output.num_scheduled_tokens
         if not limits.token_sizes:
             return Reason.ENGINE
@@ -51,7 +56,7 @@ class Router:
                 reading = req_id in new or request.is_prefill_chunk
                 if reading and not is_plain_text(request, scheduled[req_id]):
                     return self.prompts[req_id]
-        if tokens > limits.token_sizes[-1]:
+        if len(decoding) + prefill > limits.token_sizes[-1]:
             logger.info_once(
                 "Steps of more than %d tokens take vLLM's own step. To avoid that, lower "
                 "--max-num-batched-tokens, or list larger prefill_cudagraph_capture_token_sizes "
@@ -59,4 +64,9 @@ class Router:
                 limits.token_sizes[-1],
             )
             return Reason.TOO_MANY_TOKENS
+        if limits.portable and prefill:
+            prompts = scheduled.keys() - {request.request_id for request in decoding}
+            chunks = ((scheduled[each], requests[each].num_computed_tokens) for each in prompts)
+            if sum(new * (cached + new / 2) for new, cached in chunks) > limits.prompt_pairs:
+                return Reason.LONG_PROMPT
         return None

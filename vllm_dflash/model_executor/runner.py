@@ -13,9 +13,14 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 from vllm_dflash.compat import drain_transfers, recording_graphs
 from vllm_dflash.model_executor import patches, portable
+from vllm_dflash.model_executor.attention.backends import limit_to_uniform_batches
 from vllm_dflash.model_executor.captured import CapturedRun
 from vllm_dflash.model_executor.fallback.connector import transferring
-from vllm_dflash.model_executor.fallback.graphs import SharedGraphs, plan_graphs_per_width
+from vllm_dflash.model_executor.fallback.graphs import (
+    SharedGraphs,
+    SpareGraphs,
+    plan_graphs_per_width,
+)
 from vllm_dflash.model_executor.fallback.runner import FallbackRunner
 from vllm_dflash.model_executor.fallback.sampler import MatchingSampler
 from vllm_dflash.model_executor.fallback.step import FallbackStep
@@ -78,6 +83,8 @@ class Runner(FallbackRunner):
             drafting.propose(num_reqs, Mode(self.settings.depth))
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        if portable.enabled():
+            limit_to_uniform_batches(self.vllm_config)
         super().initialize_kv_cache(*args, **kwargs)
         adapt_builders(self.attn_groups)
         self.limits = limits = find_limits(self, self.settings)
@@ -89,7 +96,9 @@ class Runner(FallbackRunner):
             self.step = CapturedStep(
                 self.target, parts.drafting, parts.sampler, parts.hidden_states, limits
             )
-        if self.step and not portable.enabled():
+        if limits.portable:
+            patches.replace_part(self, "cudagraph_manager", SpareGraphs(self, self.policy.widths()))
+        elif self.step:
             patches.replace_part(self, "cudagraph_manager", SharedGraphs(self, self.step))
         else:
             plan_graphs_per_width(self, self.policy.widths())
@@ -114,6 +123,11 @@ class Runner(FallbackRunner):
             if isinstance(self.speculator, DrafterSpeculator):
                 self.speculator.cache.groups.clear()
             torch.accelerator.empty_cache()
+
+    def spare_graphs(self) -> str | None:
+        """What the portable path's extra graphs have cost."""
+        manager = self.cudagraph_manager
+        return manager.describe() if isinstance(manager, SpareGraphs) else None
 
     # A step.
 

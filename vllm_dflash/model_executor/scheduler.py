@@ -92,7 +92,8 @@ class Scheduler(scheduler.Scheduler):
             if self.speculates:
                 self.plan = self.speculation.plan(self._load(0, uniform=False))
             else:
-                self.plan = Plan(window=self.plan.window)
+                assert self.limits is not None
+                self.plan = Plan(window=self.plan.window, backend=self.limits.portable)
             self._reserve()
         return super().schedule(*args, **kwargs)
 
@@ -157,13 +158,15 @@ class Scheduler(scheduler.Scheduler):
         self.decoding = [r for r in self.decoding if r.request_id in scheduled]
         prefill = output.total_num_scheduled_tokens
         prefill -= sum([scheduled[request.request_id] for request in self.decoding])
-        reason = self.router.reason(output, self.requests, len(self.decoding) + prefill, limits)
+        reason = self.router.reason(output, self.requests, self.decoding, prefill, limits)
         crowded = self.plan.tree and len(scheduled) > limits.tree_requests
         load = self._load(prefill, crowded or reason is not None)
         if self.speculates and not self.squeezed:
             plan = policy.fit(self.plan, load)
         else:
-            plan = Plan(rows=len(self.decoding), window=self.plan.window)
+            plan = Plan(rows=len(self.decoding), window=self.plan.window, backend=self.plan.backend)
+        if reason is None and plan.backend:
+            reason, load = Reason.FASTER_BACKEND, replace(load, uniform=True)
         if reason is None and plan.rows + prefill > limits.token_sizes[-1]:
             reason = Reason.TOO_MANY_TOKENS
         order = Order(plan, load, reason is None, reason=reason)

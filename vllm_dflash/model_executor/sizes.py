@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from vllm_dflash.spec_decode.policy.shapes import pad
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 # A larger step keeps the GPU busy for longer than the host needs to launch it.
 MAX_TOKENS = 2048
 PROMPT_TOKENS = 1024  # room for prompts beside a full batch
+# Piecewise graphs are slow to capture, and a larger step gains little from one.
+SPARE_TOKENS = 32, 64, 128, 192, 256, 320, 384, 512, 640, 768
 
 
 def ladder(top: int, fineness: int) -> list[int]:
@@ -53,6 +57,15 @@ def request_sizes(config: "VllmConfig") -> tuple[int, ...]:
     chosen = config.compilation_config.decode_cudagraph_capture_request_sizes
     most = largest_batch(config)
     return (*(n for n in chosen or default_request_sizes(config) if n < most), most)
+
+
+def spare_sizes(config: "VllmConfig") -> tuple[list[int], list[int]]:
+    """The token and request counts at which the portable path's fallback gets graphs."""
+    tokens, requests = token_sizes(config), request_sizes(config)
+    return (
+        sorted({pad(tokens, min(size, tokens[-1])) for size in SPARE_TOKENS}),
+        sorted({pad(requests, size) for size in ladder(requests[-1], 2)}),
+    )
 
 
 def choose_graph_sizes(config: "VllmConfig") -> None:

@@ -34,6 +34,8 @@ def summary(runner: Runner) -> str:
         "step": step,
         "KV cache": _cache_cost(runner),
     }
+    if cost := runner.spare_graphs():
+        facts["portable"] = f"our kernel attends in the captured step; {cost}"
     if runner.model_config.is_hybrid:
         facts["KV cache"] += "; recurrent layers keep more for drafts, as docs/hybrids.md says"
     return "\n".join([f"{METHOD} is ready:", *(f"  {k:<10}{v}" for k, v in facts.items())])

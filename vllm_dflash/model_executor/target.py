@@ -30,7 +30,7 @@ SHORT_CONTEXT, SHORT_PROMPT = 768, 512
 class TargetModel(Target):
     def __init__(self, runner: GPUModelRunner, batch: Batch, limits: Limits) -> None:
         self.runner, self.limits = runner, limits
-        self.cache = TargetCache(runner, batch, limits.tree_requests)
+        self.cache = TargetCache(runner, batch, limits)
         kind = next(filter(None, map(recurrence_type, target_groups(runner))), None)
         self.recurrence = kind(runner, batch) if kind else None
         self.mrope: Mrope | None = getattr(runner.model_state, "mrope", None)

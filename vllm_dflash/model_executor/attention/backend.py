@@ -4,10 +4,10 @@ import inspect
 from typing import Any, ClassVar
 
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionCGSupport
-from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_dflash.spec_decode.kernels.attention import Layer
+
+FLOAT_CACHES, FP8_CACHES = ("auto", "float16", "bfloat16"), ("fp8", "fp8_e4m3")
 
 
 class Backend:
@@ -16,6 +16,10 @@ class Backend:
     # vLLM's classes, by name. Their subclasses attend in other ways.
     backend_class: ClassVar[str]
     impl_class: ClassVar[str]
+    # Those of its K/V caches that our kernel reads.
+    cache_dtypes: ClassVar[tuple[str, ...]] = (*FLOAT_CACHES, *FP8_CACHES)
+    # Its metadata comes from the host's lengths, which a captured step does not know.
+    plans_on_host: ClassVar[bool] = False
     # The implementation's arguments that `backends.obstacle` or our kernel takes care of.
     known_arguments: ClassVar[frozenset[str]] = frozenset(
         {
@@ -34,9 +38,9 @@ class Backend:
             return f"attention that takes {min(unknown)}"
         return None
 
-    def captures_ragged_batches(self, group: AttentionGroup, config: Any) -> bool:
-        support = group.get_metadata_builder().get_cudagraph_support(config, group.kv_cache_spec)
-        return support == AttentionCGSupport.ALWAYS
+    def expects_ragged_graphs(self) -> bool:
+        """Whether it should capture ragged batches on this card. Once it is built, it says."""
+        return True
 
     def before_build(self, builder: Any, num_tokens: int) -> None:
         """Its metadata is about to be built for a pass of this size."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
 from vllm_dflash.model_executor import patches
@@ -15,6 +16,13 @@ SPLIT_TOKENS = 4096
 
 class Flash(Backend):
     backend_class, impl_class = "FlashAttentionBackend", "FlashAttentionImpl"
+
+    def expects_ragged_graphs(self) -> bool:
+        if not current_platform.is_cuda():
+            return True
+        from vllm.v1.attention.backends.fa_utils import get_flash_attn_version  # needs a GPU
+
+        return get_flash_attn_version() != 2
 
     def before_build(self, builder: Any, num_tokens: int) -> None:
         patches.limit_flash_splits(builder, max(SPLIT_TOKENS // num_tokens, 1))

@@ -64,7 +64,7 @@ def _attend(
     scores = attention.Layer(
         impl.scale,
         window=impl.sliding_window[0] + 1,
-        softcap=float(impl.logits_soft_cap),
+        softcap=float(impl.logits_soft_cap or 0),
         causal=metadata.causal,
         sinks=impl.sinks,
         descales=descales,

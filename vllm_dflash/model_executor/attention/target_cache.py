@@ -9,7 +9,6 @@ from vllm.v1.worker.gpu.attn_utils import build_attn_metadata, build_slot_mappin
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_dflash.model_executor import portable
 from vllm_dflash.model_executor.attention.backend import Backend
 from vllm_dflash.model_executor.attention.backends import backend_of, outruns_backend
 from vllm_dflash.model_executor.attention.paged import ContextPass, RowMetadata, page_table, route
@@ -18,6 +17,7 @@ from vllm_dflash.spec_decode.buffers import Rows, Verdict
 from vllm_dflash.spec_decode.kernels.move_kv import Mover
 from vllm_dflash.spec_decode.kernels.paging import gather_tables, map_slots
 from vllm_dflash.spec_decode.kernels.tiles import Pass
+from vllm_dflash.spec_decode.policy.plan import Limits
 from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 
 USUAL_ROWS = 4  # per request, where there are enough requests for it to matter
@@ -33,6 +33,11 @@ def target_groups(runner: GPUModelRunner) -> list[AttentionGroup]:
     ]
 
 
+def attention_groups(runner: GPUModelRunner) -> list[AttentionGroup]:
+    """The target's, less its recurrent layers."""
+    return [g for g in target_groups(runner) if isinstance(g.kv_cache_spec, AttentionSpec)]
+
+
 def _backend(group: AttentionGroup) -> Backend:
     backend = backend_of(group.backend)
     assert backend is not None, "other back ends take the fallback"
@@ -40,23 +45,21 @@ def _backend(group: AttentionGroup) -> Backend:
 
 
 class TargetCache:
-    def __init__(self, runner: GPUModelRunner, batch: Batch, tree_requests: int) -> None:
-        self.runner, self.batch, self.tree_requests = runner, batch, tree_requests
+    def __init__(self, runner: GPUModelRunner, batch: Batch, limits: Limits) -> None:
+        self.runner, self.batch = runner, batch
+        self.tree_requests, self.portable = limits.tree_requests, limits.portable
         self.tables, self.config = runner.block_tables, runner.kv_cache_config
         self.layers = layers = runner.compilation_config.static_forward_context
-        self.groups = [
-            g for g in target_groups(runner) if isinstance(g.kv_cache_spec, AttentionSpec)
-        ]
+        self.groups = attention_groups(runner)
         own = [layers[name] for group in self.groups for name in group.layer_names]
         # Fusing a quantisation into attention takes the back end's kernel.
         fused = runner.compilation_config.pass_config.fuse_attn_quant
         self.takes_chains = not fused and all(map(outruns_backend, own))
-        self.portable = portable.enabled()
-        if tree_requests or self.takes_chains or self.portable:
+        if self.tree_requests or self.takes_chains or self.portable:
             route(own)
         self.movers = [
             Mover([layers[name].kv_cache for name in g.layer_names], page_table(g, self.tables))
-            for g in (self.groups if tree_requests else ())
+            for g in (self.groups if self.tree_requests else ())
         ]
 
     def locate(self, rows: Rows, num_tokens: int) -> None:

@@ -3,7 +3,7 @@
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.logger import init_logger
 
-from vllm_dflash.model_executor.config import loading, needs, refusals, resolve
+from vllm_dflash.model_executor.config import loading, needs, refusals, resolve, rocm
 from vllm_dflash.model_executor.config.selection import confirm, selection_of
 from vllm_dflash.model_executor.models import delta_net
 from vllm_dflash.model_executor.sizes import choose_graph_sizes
@@ -39,6 +39,7 @@ def finish(config: VllmConfig) -> None:
 
         lfm2.install(config.model_config)
     delta_net.install(config)
+    rocm.choose_backend(config, getattr(spec, ATTRIBUTE))
     choose_graph_sizes(config)
 
 

@@ -132,8 +132,8 @@ def _unusual(spec: SpeculativeConfig, drafter: Drafter, stock: type) -> str | No
 
 
 def can_draft_with(backend: AttentionBackendEnum) -> bool:
-    """Whether our proposers can read a K/V cache in this back end's layout."""
+    """Whether our proposers' layers may be built on this back end."""
     # Imported late: it brings in the kernels, which the front end otherwise does without.
-    from vllm_dflash.model_executor.attention.backends import BACKENDS
+    from vllm_dflash.model_executor.attention.backends import backend_named
 
-    return any((backend.value or "").endswith(f".{each.backend_class}") for each in BACKENDS)
+    return (known := backend_named(backend)) is not None and not known.plans_on_host

@@ -1,8 +1,10 @@
 """The forward graphs of vLLM's own step."""
 
 import math
+import time
 from typing import Any
 
+import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
@@ -10,9 +12,10 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, ModelCu
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_dflash.model_executor import patches, portable
+from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.attention.backends import backend_of
 from vllm_dflash.model_executor.attention.target_cache import target_groups
+from vllm_dflash.model_executor.sizes import spare_sizes
 from vllm_dflash.model_executor.transfer import has_connector
 from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 from vllm_dflash.spec_decode.step.step import CapturedStep
@@ -21,11 +24,11 @@ INPUTS = ("input_ids", "positions", "is_padding", "query_start_loc", "seq_lens")
 
 
 def plan_graphs_per_width(runner: GPUModelRunner, widths: dict[int, int]) -> None:
-    """For an engine with no `SharedGraphs`. `widths` has the largest batch of each."""
+    """For an engine with no captured step. `widths` has the largest batch of each."""
     config = runner.vllm_config
     # Data-parallel ranks choose their own widths, so they need graphs that take any.
     support = get_attn_cg_support(runner.attn_groups, config).min_cg_support
-    takes_any = support == AttentionCGSupport.ALWAYS and not portable.enabled()
+    takes_any = support == AttentionCGSupport.ALWAYS
     ragged = runner.dp_size > 1 and takes_any
     mode, cases = runner.compilation_config.cudagraph_mode, runner.lora_capture_cases
     whole_prompts = takes_any and _replays_prompts(runner)
@@ -64,6 +67,35 @@ def _replays_prompts(runner: GPUModelRunner) -> bool:
     )
     known = all(backend_of(group.backend) for group in target_groups(runner))
     return mode.separate_routine() and known and not any(needs_the_host)
+
+
+class SpareGraphs(ModelCudaGraphManager):
+    """On the portable path: the back end's kernel, in a few sizes. Most steps never need them."""
+
+    def __init__(self, runner: GPUModelRunner, widths: dict[int, int]) -> None:
+        config, compilation = runner.vllm_config, runner.compilation_config
+        mode, cases = compilation.cudagraph_mode, runner.lora_capture_cases
+        with patches.graph_sizes(compilation, *spare_sizes(config)):
+            super().__init__(config, runner.device, mode, widths, lora_capture_cases=cases)
+        self.bytes, self.seconds = 0, 0.0  # that capturing took
+
+    def capture(self, *args: Any, **kwargs: Any) -> None:
+        free, started = _free_memory(), time.perf_counter()
+        super().capture(*args, **kwargs)
+        self.bytes, self.seconds = max(free - _free_memory(), 0), time.perf_counter() - started
+
+    def describe(self) -> str:
+        piecewise = len(self._capture_descs.get(CUDAGraphMode.PIECEWISE, ()))
+        return (
+            f"{len(self.graphs)} whole and {piecewise} piecewise graphs of the back end's kernel "
+            f"took {self.bytes / 2**20:,.0f} MiB and {self.seconds:.0f} s"
+        )
+
+
+def _free_memory() -> int:
+    torch.accelerator.synchronize()
+    torch.accelerator.empty_cache()
+    return torch.accelerator.get_memory_info()[0]
 
 
 class SharedGraphs(ModelCudaGraphManager):

@@ -12,11 +12,13 @@ import numpy as np
 
 from vllm_dflash.spec_decode.policy.acceptance import Acceptance
 from vllm_dflash.spec_decode.policy.cost import Costs, Path, mask_load
+from vllm_dflash.spec_decode.policy.guard import Guard
 from vllm_dflash.spec_decode.policy.menu import PLAIN, Menu, Way
 from vllm_dflash.spec_decode.policy.outlook import Offer, Outlook
 from vllm_dflash.spec_decode.policy.plan import Limits, Load, Mode, Outcome, Plan
 from vllm_dflash.spec_decode.policy.probes import SMALL, Probes, least_drafts
 from vllm_dflash.spec_decode.policy.shapes import reserved
+from vllm_dflash.spec_decode.policy.successors import SuccessorTrials
 from vllm_dflash.spec_decode.policy.traffic import Traffic
 from vllm_dflash.spec_decode.policy.windows import DEAD, Windows
 
@@ -41,6 +43,8 @@ class AutoPolicy:
         self.repeats = 0  # of that plan
         self.traffic = Traffic(Path.RAGGED if limits.token_sizes else Path.UNIFORM)
         self.probes = Probes()
+        self.guard = Guard() if limits.portable else None
+        self.successors = SuccessorTrials() if limits.successors else None
 
         self.outlook: Outlook | None = None
         self.usual = Offer(PLAIN, 1, 0, 1, 1, 1)  # the decision
@@ -71,6 +75,7 @@ class AutoPolicy:
             or not 1 / MOVED < (load.context + 2000) / (outlook.context + 2000) < MOVED
             or abs(masked - outlook.masked) > 0.2
             or self.usual.way not in self.menu.ways(requests, self.traffic.path is Path.RAGGED)
+            or (self.guard and self.now == self.guard.trial.stop)
         ):
             self._decide(requests, load.context, masked)
         way = self.usual.way
@@ -78,7 +83,9 @@ class AutoPolicy:
         if self.probing or (self.windows.trial and not way.depth):
             way, self.probing, self.probes.ran = self.probes.way, True, self.now
         width = self.menu.widest(way, requests)
-        return Plan(way.depth, width, requests * width, way.tree, way.copy, self.windows.next())
+        successors = bool(way.depth and self.successors and self.successors.next(requests))
+        flags = self.windows.next(), successors, bool(self.guard and self.guard.backend(self.now))
+        return Plan(way.depth, width, requests * width, way.tree, way.copy, *flags)
 
     def fit(self, plan: Plan, load: Load) -> Plan:
         requests, path = len(load.requests), Path.of(self.limits, load)
@@ -86,11 +93,12 @@ class AutoPolicy:
             self.due = 0
         key = plan, requests, load.prefill, path, self.probing
         if (fitted := self.fitted.get(key)) is None:
-            step = self._size(plan, requests, load.prefill, path) if requests else None
+            step, taken = None, path
+            if requests:
+                step, taken = self._place(plan, requests, load.prefill, path)
             way, width, rows = step[:3] if step else (PLAIN, 1, requests)
-            fitted = self.fitted[key] = Plan(
-                way.depth, width, rows, way.tree, way.copy, plan.window
-            )
+            flags = plan.window, plan.successors and way.depth > 0, taken is not path
+            fitted = self.fitted[key] = Plan(way.depth, width, rows, way.tree, way.copy, *flags)
         return fitted
 
     def observe(self, outcome: Outcome) -> None:
@@ -103,7 +111,10 @@ class AutoPolicy:
         self.repeats = self.repeats + 1 if repeat and not load.prefill else 0
         if self.repeats < 12 or self.repeats % 4 == 0:
             self.costs.observe(outcome, self.now)
-        sharers = len(load.requests) if Path.of(self.limits, load) is Path.RAGGED else 1
+        ragged = Path.of(self.limits, load) is Path.RAGGED
+        if self.successors and ragged:
+            self.successors.observe(outcome)
+        sharers = len(load.requests) if ragged else 1
         self._acceptance(drafted.window).observe(outcome, sharers, self.now)
         if self.windows.trial and drafted.depth:
             forced = not self.usual.way.depth
@@ -133,8 +144,11 @@ class AutoPolicy:
             masked,
             self.windows.best,
         )
-        ways = menu.ways(requests, path is Path.RAGGED)
         prefills = self.traffic.usual_prefills()
+        if self.guard and path is Path.RAGGED:
+            self._compare_kernels(self.guard, outlook, prefills)
+            path = Path.fallback(max(prefills)) if self.guard.backend(now) else path
+        ways = menu.ways(requests, path is Path.RAGGED)
         offers = (outlook.fastest(way, path, prefills, before) for way in ways)
         steps = {step.way: step for step in offers if step}
         plain = steps.get(PLAIN) or outlook.fastest(PLAIN, path, prefills, before)
@@ -149,7 +163,7 @@ class AutoPolicy:
         if before.way.depth and not usual.way.depth:
             self.probes.dropped = now
         self.usual_for = None if self.traffic.crowded else (requests, 0, path)
-        if self.costs.verifies.cells:
+        if self.costs.measured:
             self.speedup = usual.tokens * plain.expected_ms / usual.expected_ms
 
         # Come back soon to a step that was chosen in hope, or has only just begun.
@@ -157,10 +171,25 @@ class AutoPolicy:
         if usual.way != before.way or abs(usual.rows - before.rows) > 0.1 * before.rows:
             self.pause = SOON if usual.expected_ms > HOPEFUL * usual.ms else 3 * SOON
         self.due = now + self.pause
-        if now not in self.probes.steps:
+        if self.guard and now in self.guard.trial:  # like steps make the best samples
+            self.due, self.probes.steps = self.guard.trial.stop, range(0)
+        elif now not in self.probes.steps:
             self._schedule_probe([way for way in steps if way != PLAIN], path, requests)
         line = "step %d, %d requests, forecast gain %s: %s of %s"
         logger.debug(line, now, requests, self.gain(), usual, steps)
+
+    def _compare_kernels(self, guard: Guard, outlook: Outlook, prefills: Sequence[int]) -> None:
+        requests, price = outlook.requests, self.usual.rate
+        if not guard.review(requests, outlook.context, self.traffic.crowded, self.now):
+            return
+        prefill = min(sum(prefills) // len(prefills), self.limits.token_sizes[-1] - requests)
+        paths = Path.RAGGED, Path.fallback(prefill)
+        used, other = reversed(paths) if guard.best else paths
+        # Hope is for the kernel in use. The other has its trials.
+        hoped = max(step.rate for step in outlook.buys(used, prefill, price))
+        rival = max(step.tokens / step.expected_ms for step in outlook.buys(other, prefill, price))
+        if rival > MARGIN * hoped:
+            guard.switch(self.now)
 
     def _dead(self, requests: int) -> bool:
         """The drafter is off, and its first draft is hardly ever accepted."""
@@ -180,7 +209,7 @@ class AutoPolicy:
             return
         if self._dead(requests):  # the cheapest draft will do to notice life
             probes.way = next((way for way in ways if way.depth), probes.way)
-        if not self.costs.verifies.cells:
+        if not self.costs.measured:
             self.due = now + FIRST_PROBE
             probes.steps = range(self.due)
         elif not usual.way.covers(way := probes.way):
@@ -192,6 +221,25 @@ class AutoPolicy:
             probes.schedule(offer, usual, requests, seen, range(now, self.due), self.limits.lagged)
             if probes.steps:
                 self.due = probes.steps.stop + 2  # when its outcomes are in
+
+    def _place(
+        self, plan: Plan, requests: int, prefill: int, path: Path
+    ) -> tuple[Offer | None, Path]:
+        """The step, and its path: this one, or the fallback if the guard has chosen that."""
+        if not plan.backend or path is not Path.RAGGED or self.outlook is None:
+            return self._size(plan, requests, prefill, path), path
+        fallback = Path.fallback(prefill)
+        step = self._size(plan, requests, prefill, fallback)
+        if not prefill or self.traffic.crowded:
+            return step, fallback
+        # The choice was for steps with no prompt. With one, the fallback has no whole graph.
+        best, most, price = (step, fallback), -math.inf, self.usual.rate
+        for offer, taken in best, (self._size(plan, requests, prefill, path), path):
+            priced = offer or self.outlook.best_buy(PLAIN, taken, requests, prefill, 1, price, 0)
+            assert priced is not None
+            if (profit := priced.tokens - price * priced.ms) > most:
+                best, most = (offer, taken), profit
+        return best
 
     def _size(self, plan: Plan, requests: int, prefill: int, path: Path) -> Offer | None:
         """The most profitable step among those that the plan has reserved room for."""

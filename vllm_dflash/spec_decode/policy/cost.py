@@ -32,7 +32,11 @@ class Path(IntEnum):
     def of(limits: Limits, load: Load) -> "Path":
         if is_ragged(limits, load) and len(load.requests) + load.prefill <= limits.token_sizes[-1]:
             return Path.RAGGED
-        return Path.MIXED if load.prefill else Path.UNIFORM
+        return Path.fallback(load.prefill)
+
+    @staticmethod
+    def fallback(prefill: int) -> "Path":
+        return Path.MIXED if prefill else Path.UNIFORM
 
 
 def mask_load(load: Load) -> float:
@@ -61,7 +65,13 @@ class Costs:
         self.limits = limits
         self.drafts = Surface()
         self.verifies = Surface()
+        # On the portable path another kernel attends in the fallback, at a cost of its own.
+        self.fallbacks = Surface() if limits.portable else self.verifies
         self.host = HostTime()
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.verifies.cells or self.fallbacks.cells)
 
     def observe(self, outcome: Outcome, now: int) -> None:
         plan, load, limits = outcome.plan, outcome.load, self.limits
@@ -82,13 +92,14 @@ class Costs:
             ms += max(outcome.wall_ms - device, 0)
         place = self._verify_place(way, path, tokens, requests, load.context, masked)
         guess = self._verify_guess(tokens, load.context, masked)
-        self.verifies.add(place, ms / guess, now)
+        (self.verifies if path is Path.RAGGED else self.fallbacks).add(place, ms / guess, now)
         if outcome.wall_ms is not None and not masked:
             self.host.add(self.host_key(way, path, requests), device, outcome.wall_ms)
 
     def refit(self, now: int) -> None:
         self.drafts.refit(now)
         self.verifies.refit(now)
+        self.fallbacks.refit(now)
         self.host.refit(now)
 
     def draft_ms(
@@ -106,7 +117,11 @@ class Costs:
         place = self._verify_place(way, path, 1, requests, context, masked)
         places = np.array([place]).repeat(len(tokens), 0)
         places[:, 0] = np.log2(tokens) / 3
-        ms = self.verifies.predict(places) * self._verify_guess(tokens, context, masked)
+        surface, other = self.verifies, self.fallbacks
+        if path is not Path.RAGGED:
+            surface, other = other, surface
+        surface = surface if len(surface.weights) else other  # the better guess, until it has run
+        ms = surface.predict(places) * self._verify_guess(tokens, context, masked)
         # There is no reason to hope that more tokens cost less than fewer.
         ms[1] = np.minimum(ms[0], np.maximum.accumulate(ms[1]))
         return ms

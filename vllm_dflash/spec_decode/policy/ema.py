@@ -54,8 +54,8 @@ class WidthPolicy:
     def _settle(self, load: Load, widest: int) -> Plan:
         narrow = load.requests and self.narrow.issuperset(load.requests)
         width = self.rule.narrow if narrow else widest
-        rows = len(load.requests) * width
-        return Plan(self.limits.depth, width, rows, copy=self.limits.copy, window=self.window)
+        limits, rows = self.limits, len(load.requests) * width
+        return Plan(limits.depth, width, rows, False, limits.copy, self.window, limits.successors)
 
 
 class SlotState:
@@ -142,5 +142,5 @@ class StepsPolicy:
         return self.states[max(0, bisect_right(self.sizes, padded) - 1)]
 
     def _chain(self, load: Load, depth: int) -> Plan:
-        rows = len(load.requests) * (depth + 1)
-        return Plan(depth, depth + 1, rows, copy=self.limits.copy and depth > 0, window=self.window)
+        rows, copy = len(load.requests) * (depth + 1), self.limits.copy and depth > 0
+        return Plan(depth, depth + 1, rows, False, copy, self.window, self.limits.successors)

@@ -46,6 +46,8 @@ class FixedPolicy:
     def _settle(self, load: Load, tree: bool, widest: int) -> Plan:
         limits, count = self.limits, len(load.requests)
         if tree and max(count, 1) * self.tree <= tree_rows(limits, load):
-            return Plan(limits.depth, self.tree, count * self.tree, True, limits.copy, self.window)
-        width = min(self.chain, widest)
-        return Plan(self.depth, width, count * width, False, limits.copy and width > 1, self.window)
+            depth, width = limits.depth, self.tree
+        else:
+            depth, width, tree = self.depth, min(self.chain, widest), False
+        copy = limits.copy and width > 1
+        return Plan(depth, width, count * width, tree, copy, self.window, limits.successors)

@@ -128,7 +128,7 @@ class TimedPolicy:
     def __init__(self, policy: Policy, meter: GainMeter) -> None:
         self.policy, self.meter = policy, meter
         self.plain = False  # the step being planned
-        self.window: int | None = None
+        self.last = Plan()  # of the policy's
 
     def modes(self, requests: int) -> Sequence[Mode]:
         return self.policy.modes(requests)
@@ -139,14 +139,13 @@ class TimedPolicy:
     def plan(self, load: Load) -> Plan:
         self.plain = bool(load.requests) and self.meter.wants_plain()
         if self.plain:
-            return Plan(rows=len(load.requests), window=self.window)
-        plan = self.policy.plan(load)
-        self.window = plan.window
-        return plan
+            return Plan(rows=len(load.requests), window=self.last.window, backend=self.last.backend)
+        self.last = self.policy.plan(load)
+        return self.last
 
     def fit(self, plan: Plan, load: Load) -> Plan:
         if self.plain:
-            return Plan(rows=len(load.requests), window=plan.window)
+            return Plan(rows=len(load.requests), window=plan.window, backend=plan.backend)
         return self.policy.fit(plan, load)
 
     def observe(self, outcome: Outcome) -> None:

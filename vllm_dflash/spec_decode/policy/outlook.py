@@ -104,6 +104,17 @@ class Outlook:
         index = (tokens - price * ms[1]).argmax()
         return _offer(way, path, requests, widest, rows[index], tokens[index], ms[:, index])
 
+    def buys(self, path: Path, prefill: int, price: float) -> list[Offer]:
+        """The best buy of each way."""
+        menu, requests = self.menu, self.requests
+        offers = (
+            self.best_buy(way, path, requests, prefill, menu.widest(way, requests), price, 0)
+            for way in menu.ways(requests, path is Path.RAGGED)
+        )
+        plain = self.best_buy(PLAIN, path, requests, prefill, 1, price, 0)
+        assert plain is not None
+        return [offer for offer in offers if offer] or [plain]
+
     def _ms(self, way: Way, path: Path, totals: np.ndarray) -> np.ndarray:
         grid, ms, _ = self._table(way, path)
         if path is Path.RAGGED:

@@ -29,6 +29,11 @@ class Limits:
     # vLLM's own speculator drafts, at the end of a step: `Plan.depth` then makes the drafts that
     # the next step verifies, and reports carry no scores.
     lagged: bool = False
+    # Our kernel attends in every captured step. Only the fallback reaches the back end's.
+    portable: bool = False
+    # There, the most pairs of a prompt token and a key that a captured step may take.
+    prompt_pairs: int = 0
+    successors: bool = False  # the runner obeys `Plan.successors`
 
 
 class Mode(NamedTuple):
@@ -57,6 +62,7 @@ class Plan:
     copy: bool = False
     window: int | None = None  # recent tokens that the drafter attends to
     successors: bool = False  # they help a drafter
+    backend: bool = False  # on the portable path: take the fallback, for the back end's kernel
 
     @property
     def mode(self) -> Mode:
