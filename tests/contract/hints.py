@@ -57,6 +57,8 @@ HINTS = {
     "model_executor.models.mamba2": {"group": GROUP},
     "model_executor.patches": {
         "builder": f"{FLASH}.FlashAttentionMetadataBuilder",
+        "builder_class": f"{FLASH}.FlashAttentionMetadataBuilder",
+        "common_attn_metadata": "vllm.v1.attention.backend.CommonAttentionMetadata",
         "connector": CONNECTOR,
         "graphs": f"{GPU}.cudagraph_utils.CudaGraphManager",
         "manager": "vllm.lora.model_manager.LoRAModelManager",

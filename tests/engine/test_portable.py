@@ -58,6 +58,11 @@ def launch_limited(*args, **kwargs):
         return launch(*args, **kwargs)
 
 
+def from_the_prompt(steps):
+    """Without the step that the last request may have left in flight."""
+    return list(dropwhile(lambda step: not step.prefill, steps))
+
+
 def serves_every_kind_of_step(llm, model):
     from vllm_dflash.spec_decode.step.interfaces import Kernel
 
@@ -88,7 +93,8 @@ def serves_every_kind_of_step(llm, model):
         for length, captured in (19, True), (21, False):
             with following(llm, chain(llm)) as steps:
                 assert_matches_transformers(generate(llm, prompts(length), max_tokens=6), model)
-            assert steps[0].captured == captured and all(step.captured for step in steps[1:])
+            reading, *rest = from_the_prompt(steps)
+            assert reading.captured == captured and all(step.captured for step in rest)
 
 
 def with_both_tilings():
@@ -171,7 +177,7 @@ def test_the_variable_limits_the_back_end_and_auto_tries_both_kernels():
     from vllm_dflash.spec_decode.policy import guard
 
     os.environ["VLLM_DFLASH_PORTABLE"] = "1"
-    guard.TRIAL, guard.SETTLE, guard.SPACING, guard.REPEAT = 3, 2, 2, 4
+    guard.TRIAL, guard.SETTLE, guard.SPACING, guard.REPEAT = 3, 2, 2, (4, 4)
     llm = launch("qwen3", "dspark", options={"tree": 11})
     runner = worker(llm).model_runner
     assert " whole and 0 piecewise graphs of the back end's kernel took" in summary(runner)
@@ -196,5 +202,4 @@ def test_the_variable_limits_the_back_end_and_auto_tries_both_kernels():
     scheduler(llm).switch(False)
     with watch(llm) as steps:
         assert_matches_transformers(generate(llm, prompts(6), max_tokens=4), "qwen3")
-    own = list(dropwhile(lambda step: not step.prefill, steps))  # an earlier one may be in flight
-    assert own and not any(step.captured for step in own)
+    assert {step.captured for step in from_the_prompt(steps)} == {False}

@@ -29,6 +29,11 @@ def test_a_fast_kernel_keeps_every_load_and_the_trials_cost_little():
     assert min(run.score(200) for run in runs) > 0.97
 
 
+def test_a_kernel_that_is_far_behind_is_not_tried_again_at_every_load():
+    *_, run = replace(SLOW, our_kernel=10).run(*(Phase(n, 200, context=8000) for n in (16, 64)))
+    assert on_backend(run, 0) == 1
+
+
 def test_plain_decoding_moves_too():
     [run] = SLOW.run(Phase(32, accept=USELESS, context=8000))
     assert on_backend(run) > 0.95 and run.score(200) > 0.97

@@ -110,7 +110,7 @@ def test_fitted_plans_obey_the_limits(name, seeds=range(60)):
             load = replace(load, uniform=uniform or plan.backend)
             check(policy, options, limits, planned, plan, load)
             if step == 20 and (guard := getattr(policy, "guard", None)):
-                guard.switch(policy.now)
+                guard.compare(1, 2, policy.now)
             pending.append(random_outcome(rng, limits, plan, load))
             while len(pending) > rng.randint(0, 2):
                 policy.observe(pending.popleft())

@@ -195,6 +195,17 @@ def capture_only_uniform_batches(builder_class: Any, applies: Callable[[Any], bo
     _wrap(builder_class, "build_for_cudagraph_capture", build, expects="common_attn_metadata")
 
 
+def before_each_build(builder: Any, prepare: Callable[[Any, int], None]) -> None:
+    """Shows `prepare` the builder and the pass's tokens, padded if it has a whole graph."""
+    original = _expect(builder, "build", Callable)
+
+    def build(common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare(builder, common_attn_metadata.num_actual_tokens)
+        return original(common_prefix_len, common_attn_metadata, *args, **kwargs)
+
+    builder.build = build
+
+
 def limit_flash_splits(builder: Any, most: int) -> None:
     if _expect(builder, "max_num_splits", int):
         allowed = builder.attention_config.flash_attn_max_num_splits_for_cuda_graph

@@ -75,7 +75,7 @@ class AutoPolicy:
             or not 1 / MOVED < (load.context + 2000) / (outlook.context + 2000) < MOVED
             or abs(masked - outlook.masked) > 0.2
             or self.usual.way not in self.menu.ways(requests, self.traffic.path is Path.RAGGED)
-            or (self.guard and self.now == self.guard.trial.stop)
+            or (self.guard and self.guard.wakes(self.now))
         ):
             self._decide(requests, load.context, masked)
         way = self.usual.way
@@ -188,8 +188,7 @@ class AutoPolicy:
         # Hope is for the kernel in use. The other has its trials.
         hoped = max(step.rate for step in outlook.buys(used, prefill, price))
         rival = max(step.tokens / step.expected_ms for step in outlook.buys(other, prefill, price))
-        if rival > MARGIN * hoped:
-            guard.switch(self.now)
+        guard.compare(hoped, rival, self.now)
 
     def _dead(self, requests: int) -> bool:
         """The drafter is off, and its first draft is hardly ever accepted."""

@@ -8,9 +8,11 @@ import math
 from collections.abc import Hashable
 
 TRIAL = 12  # steps, enough to time the host too
-SETTLE = 24  # steps at a load before its trial, so that the kernel in use has been timed
+SETTLE = 16  # steps at a load before its trial, so that the kernel in use has been timed
 SPACING = 120  # steps between any two trials
-REPEAT = 4000  # steps between trials at one load
+SHARE = 0.004  # of all time: what repeating a load's trial may cost
+REPEAT = 200, 20_000  # steps between trials at one load, at least and at most
+MARGIN = 1.015  # by which the other kernel must win
 SOON, LATE = 12, 60  # steps between comparisons: after a change of kernel, and when settled
 LIGHT_CONTEXT = 8192  # tokens of context that add little to a step's time
 
@@ -23,10 +25,15 @@ class Guard:
         self.load: Hashable = None
         self.since = 0  # when that load began
         self.due = 0  # the next comparison
+        self.repeat: float = REPEAT[0]  # longer, the more a trial would lose
 
     def backend(self, now: int) -> bool:
         """Whether this step is for the back end's kernel."""
         return self.best != (now in self.trial)
+
+    def wakes(self, now: int) -> bool:
+        """Whether a trial may begin or end with this step."""
+        return now in (self.since + SETTLE, self.trial.stop)
 
     def review(self, requests: int, context: int, crowded: bool, now: int) -> bool:
         """Start a trial if one is due. True if the kernels should be compared instead."""
@@ -36,7 +43,9 @@ class Guard:
         if (load := (*map(round, octaves), crowded)) != self.load:
             self.load, self.since, self.due = load, now, now
         rested = not self.tried or now - self.trial.stop >= SPACING
-        stale = now - self.tried.get(load, -REPEAT) >= REPEAT
+        # Where our kernel is forecast to be far behind, a new load is no reason to try it.
+        never = self.trial.stop if self.best and self.repeat > TRIAL / SHARE else -math.inf
+        stale = now - self.tried.get(load, never) >= self.repeat
         # A load that never settles still gets its trials.
         settled = now - self.since >= SETTLE or now - self.trial.stop >= 4 * SPACING
         if rested and stale and settled:
@@ -47,5 +56,9 @@ class Guard:
         self.due = now + LATE
         return True
 
-    def switch(self, now: int) -> None:
-        self.best, self.due = not self.best, now + SOON
+    def compare(self, used: float, other: float, now: int) -> None:
+        """Given each kernel's tokens per millisecond."""
+        if other > MARGIN * used:
+            self.best, self.due = not self.best, now + SOON
+        lost = TRIAL * (max(used, other) / min(used, other) - 1)  # in steps
+        self.repeat = min(max(lost / SHARE, REPEAT[0]), REPEAT[1])
