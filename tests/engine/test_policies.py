@@ -28,7 +28,11 @@ def test_ema_switches_widths_on_a_back_end_limited_to_uniform_batches(plain):
 
     options = {"policy": "ema", "widths": [2], "ema": {"lo": 0.3, "hi": 0.7, "alpha": 0.8}}
     limited = mock.Mock(return_value=AttentionCGSupport.UNIFORM_BATCH)
-    with mock.patch.object(Builder, "get_cudagraph_support", limited):
+    with (
+        mock.patch.object(Builder, "get_cudagraph_support", limited),
+        # Layers that our kernel cannot serve keep it off the portable path.
+        mock.patch("vllm_dflash.model_executor.limits.tree_obstacle", return_value="ALiBi"),
+    ):
         llm = launch("qwen3", "dflash", options=options, async_scheduling=False, **GRAMMARS)
     steps, changes = switches(llm, lambda plan: plan.width, 24)
     assert changes == {(4, 2), (2, 4)}

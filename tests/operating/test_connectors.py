@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from tests.engine.engines import launch
-from tests.engine.steps import accepted, following, richest, taking_a_branch, watch
+from tests.engine.steps import accepted, chain, following, richest, taking_a_branch, watch
 from tests.support import (
     ON_FALLBACK,
     assert_matches_transformers,
@@ -60,6 +60,18 @@ def test_offloading_reloads_what_trees_wrote():
     llm, _ = offloading("qwen3", "dspark")
     with following(llm, richest(llm)), taking_a_branch(llm):
         (output,) = generate(llm, prompts(14), max_tokens=22, temperature=1, seed=1)
+    assert reload(llm, output) == 32
+
+
+@pytest.mark.slow
+@forked
+def test_offloading_on_the_portable_path_while_the_kernels_take_turns():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_DFLASH_PORTABLE", "1")
+        llm, _ = offloading("qwen3", "dspark")
+    with following(llm, richest(llm), chain(llm, backend=True)) as steps:
+        (output,) = generate(llm, prompts(14), max_tokens=22, temperature=1, seed=1)
+    assert {step.captured for step in steps} == {False, True}
     assert reload(llm, output) == 32
 
 

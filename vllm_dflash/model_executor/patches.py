@@ -175,6 +175,7 @@ def capture_only_uniform_batches(builder_class: Any, applies: Callable[[Any], bo
     from vllm.v1.attention.backend import AttentionCGSupport
 
     declared = _expect(builder_class, "get_cudagraph_support", Callable)
+    original = _expect(builder_class, "build_for_cudagraph_capture", Callable)
     if getattr(declared, _MARK, False):
         return
 
@@ -183,7 +184,7 @@ def capture_only_uniform_batches(builder_class: Any, applies: Callable[[Any], bo
         limited = own == AttentionCGSupport.ALWAYS and applies(vllm_config)
         return AttentionCGSupport.UNIFORM_BATCH if limited else own
 
-    def build(original: Callable[..., Any], self: Any, common_attn_metadata: Any) -> Any:
+    def build(self: Any, common_attn_metadata: Any) -> Any:
         batch = common_attn_metadata
         ragged = batch.num_reqs * batch.max_query_len > batch.num_actual_tokens
         if ragged and applies(self.vllm_config):
@@ -192,7 +193,7 @@ def capture_only_uniform_batches(builder_class: Any, applies: Callable[[Any], bo
 
     setattr(support, _MARK, True)
     builder_class.get_cudagraph_support = classmethod(support)
-    _wrap(builder_class, "build_for_cudagraph_capture", build, expects="common_attn_metadata")
+    builder_class.build_for_cudagraph_capture = build
 
 
 def before_each_build(builder: Any, prepare: Callable[[Any, int], None]) -> None:
