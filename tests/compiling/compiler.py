@@ -32,6 +32,8 @@ def fitted(card, kernel, args, options):
     if "EARLY" in kernel.arg_names and (backend != "cuda" or arch < 90):
         args[kernel.arg_names.index("EARLY")] = False
         del options["launch_pdl"]
+    if kernel.__name__ == "_attend" and backend == "hip":
+        options["num_stages"] = 2
     for at, value in enumerate(args):
         if getattr(value, "dtype", None) == torch.float8_e4m3fn:
             if card == "sm80":  # Triton has no such type there

@@ -61,7 +61,11 @@ def reference(world, query, cache, layer, window):
 
 
 @pytest.mark.parametrize(
-    "case", ["plain", "split", "causal window", "shared window, split", "softcap, sinks", "scaled"]
+    "case",
+    [
+        *("plain", "split", "causal window", "shared window, split", "softcap, sinks", "scaled"),
+        *("split apart, sinks", "split apart, scaled, shared window"),
+    ],
 )
 def test_rows_attend_as_their_masks_say(device, case):
     world, size = World(device, len(case), max_len=320), 24 if "softcap" in case else 64
@@ -79,7 +83,7 @@ def test_rows_attend_as_their_masks_say(device, case):
     expected = reference(
         world, query, cache, layer, 90 if "shared" in case else layer.window or 999
     )
-    if case == "scaled":
+    if "scaled" in case:
         scales = torch.tensor([[2.0], [4.0], [4.0]], device=device)
         query, cache, layer = query / 2, cache / 4, layer._replace(descales=tuple(scales))
 
@@ -93,7 +97,8 @@ def test_rows_attend_as_their_masks_say(device, case):
         len(query),
         shared,
     )
-    tiles = plan_tiles(work, HEADS, GROUP, Tuning(64, 32, 32, 4, 2, 48 * ("split" in case)))
+    tuning = Tuning(64, 32, 32, 4, 2, 48 * ("split" in case), "apart" in case)
+    tiles = plan_tiles(work, HEADS, GROUP, tuning)
     for _ in range(1 + ("split" in case)):  # the next layer reuses the split's counters
         out = torch.full_like(query, torch.nan)
         attend(out, query, cache, world.table, work, tiles, layer)
@@ -182,7 +187,7 @@ def test_a_card_with_no_early_launch_is_not_told_of_it(device):
     world, query = World(device, 0), draw(device, 1, HEADS, 16)
     rows, batch = world.rows, world.batch
     work = Pass(rows, rows.query_start_loc, batch.idx_mapping, batch.num_reqs, 5, 1)
-    tiles = plan_tiles(work, HEADS, 1, tuning_for(1, None, 32, 1))
+    tiles = plan_tiles(work, HEADS, 1, tuning_for(1, 4, 32, 1))
     platform = mock.Mock(is_arch_support_pdl=lambda: False)
     with mock.patch.multiple(attention, _attend=mock.MagicMock(), current_platform=platform):
         attend(query, query, draw(device, 1, HEADS, PAGE, 32), world.table, work, tiles, Layer(1))

@@ -1,6 +1,7 @@
 """Paged attention for `Rows`: prompts, trees and two-way blocks in one launch.
 
-Each program takes a tile. Where a tile's keys are split, the last part to finish merges them.
+Each program takes a tile. Where a tile's keys are split, the last part to finish merges them,
+or, for large tiles, a second launch does.
 From Hopper on, a launch starts early: it reads its rows while the kernel before it still runs.
 """
 
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from vllm_dflash.compat import current_platform, tl, triton
 from vllm_dflash.spec_decode.buffers import PageTable
-from vllm_dflash.spec_decode.kernels.tiles import MAX_SPLITS, Pass, Tiles
+from vllm_dflash.spec_decode.kernels.attention_parts import LOG2_E, join, merge, normalised
+from vllm_dflash.spec_decode.kernels.tiles import Pass, Tiles
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 FAR = tl.constexpr(1 << 30)
 
 
@@ -36,31 +37,6 @@ class Layer(NamedTuple):
     descales: tuple[Tensor | None, ...] = (None, None, None)
 
 
-@triton.jit
-def _merge(
-    parts: tl.tensor,
-    stride: tl.tensor,
-    splits: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Sum a tile's parts in a fixed order, so that the result repeats exactly."""
-    lane, part = tl.arange(0, BLOCK_M), tl.arange(0, MAX_SPLITS)[:, None]
-    cells, tail = lane[:, None] * PADDED + tl.arange(0, PADDED)[None, :], BLOCK_M * PADDED + lane
-    tails = parts + part * stride + tail[None, :]
-    tops = tl.load(tails, part < splits, -1e30, cache_modifier=".cg")
-    totals = tl.load(tails + BLOCK_M, part < splits, 0.0, cache_modifier=".cg")
-    top = tl.max(tops, axis=0)
-    mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
-    UNROLL: tl.constexpr = 4 if BLOCK_M * PADDED <= 4096 else 2  # loads in flight together
-    for first in range(0, splits, UNROLL):
-        for i in tl.static_range(UNROLL):
-            at, there = parts + (first + i) * stride, first + i < splits
-            gain = tl.exp2(tl.load(at + tail, there, -1e30, cache_modifier=".cg") - top)
-            mixed += gain[:, None] * tl.load(at + cells, there, 0.0, cache_modifier=".cg")
-    return mixed, top, tl.sum(totals * tl.exp2(tops - top[None, :]), axis=0)
-
-
 @triton.jit(do_not_specialize=["lse_stride"])
 def _attend(
     out: tl.tensor, out_stride: tl.tensor, query: tl.tensor, query_stride: tl.tensor,
@@ -74,7 +50,7 @@ def _attend(
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, SPLIT_KEYS: tl.constexpr, EARLY: tl.constexpr, Q_SCALES: tl.constexpr,
-    K_SCALES: tl.constexpr, V_SCALES: tl.constexpr,
+    K_SCALES: tl.constexpr, V_SCALES: tl.constexpr, JOIN_APART: tl.constexpr,
 ) -> None:  # fmt: skip
     entry, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first, last = tl.load(entries + entry * 4), tl.load(entries + entry * 4 + 1)
@@ -112,8 +88,15 @@ def _attend(
     clear_from = tl.max(tl.where(newest > 0, oldest, 0))
     clear_to = tl.min(tl.where(newest > 0, base, FAR))
 
+    # Pages are looked up one step ahead, so that the loads of K and V overlap the products.
+    blocks, newest_key = table + req_idx.to(tl.int64) * table_stride, tl.maximum(high - 1, 0)
+    key = tl.minimum(begin * BLOCK_N + tl.arange(0, BLOCK_N), newest_key)
+    coming = tl.load(blocks + key.to(tl.uint32) // BLOCK_SIZE)
+
     if EARLY:  # up to here, read only what was written before `plan_tiles` returned
         tl.extra.cuda.gdc_wait()
+        if JOIN_APART:
+            tl.extra.cuda.gdc_launch_dependents()
     q_at = row[:, None].to(tl.int64) * query_stride + q_head[:, None] * query_head_stride
     q = tl.load(query + q_at + dim[None, :], live[:, None] & wide, 0.0).to(out.dtype.element_ty)
     scale *= 2 / SOFTCAP if SOFTCAP > 0 else LOG2_E
@@ -121,7 +104,6 @@ def _attend(
         scale *= tl.load(q_descale + head % Q_SCALES)
     if k_descale is not None:
         scale *= tl.load(k_descale + head % K_SCALES)
-    blocks = table + req_idx.to(tl.int64) * table_stride
     cache += head.to(tl.int64) * head_stride
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -136,7 +118,8 @@ def _attend(
         key = at + tl.arange(0, BLOCK_N)
         # With signed places or run-time strides, addresses would be half of the loop's work.
         held = (key - low).to(tl.uint32) < (high - low).to(tl.uint32)
-        block = tl.load(blocks + key.to(tl.uint32) // BLOCK_SIZE, held, 0).to(tl.int64)
+        block = coming.to(tl.int64)
+        coming = tl.load(blocks + tl.minimum(key + BLOCK_N, newest_key).to(tl.uint32) // BLOCK_SIZE)
         within = key.to(tl.uint32) % BLOCK_SIZE
         kv = cache + (within // PAGE).to(tl.int64) * PAGE_STRIDE + within % PAGE * TOKEN_STRIDE
         kv = (kv + block * (BLOCK_STRIDE // PAGE * PAGE_STRIDE))[:, None]
@@ -164,17 +147,17 @@ def _attend(
         tl.store(mine + cells, mixed)
         tl.store(mine + tail, top)
         tl.store(mine + tail + BLOCK_M, total)
+        if JOIN_APART:
+            tl.store(arrivals + leader, splits)
+            return
         tl.debug_barrier()
         if tl.atomic_add(arrivals + leader, 1, sem="acq_rel") != splits - 1:
             return
         tl.store(arrivals + leader, 0)
-        mixed, top, total = _merge(partials + leader * PART, HEADS * PART, splits, BLOCK_M, PADDED)
+        others = partials + leader * PART
+        mixed, top, total = merge(others, HEADS * PART, splits, lane, BLOCK_M, PADDED)
 
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + q_head, live, 0.0).to(tl.float32) * LOG2_E - top)
-    if v_descale is not None:
-        mixed *= tl.load(v_descale + head % V_SCALES)
-    mixed /= tl.where(total > 0, total, 1.0)[:, None]
+    mixed = normalised(mixed, top, total, sinks, q_head, v_descale, head % V_SCALES)
     tl.store(out + at_out, mixed, mask=live[:, None] & wide)
 
 
@@ -198,6 +181,7 @@ def attend(
     )
     early = out.is_cuda and current_platform.is_arch_support_pdl()
     options = {"launch_pdl": True} if early else {}  # Triton's AMD back end rejects the name
+    stages = 2 if current_platform.is_rocm() else tuning.stages  # it has 64 KiB of shared memory
     _attend[(len(tiles.entries) * heads,)](
         out, out.stride(0), query, *query.stride()[:2], cache, cache.stride(1),
         table.blocks, table.blocks.stride(0), tiles.entries, tiles.arrivals, partials,
@@ -208,5 +192,7 @@ def attend(
         heads, query.shape[1] // heads, size, padded, page, cache.stride(0), cache.stride(2),
         table.block_size, table.block_stride, *tuning[:3], early,
         *(1 if scales is None else scales.numel() for scales in layer.descales),
-        num_warps=tuning.warps, num_stages=tuning.stages, **options,
+        tuning.join_apart, num_warps=tuning.warps, num_stages=stages, **options,
     )  # fmt: skip
+    if tuning.join_apart:
+        join(out, partials, tiles, layer.sinks, layer.descales[2], options)

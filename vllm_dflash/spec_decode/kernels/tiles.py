@@ -33,7 +33,8 @@ class Tiles:
     """The work of one pass, for all its layers of one shape."""
 
     entries: Tensor  # [n, 4]: first pair, end of the request's pairs, `req_idx`, split | splits
-    arrivals: Tensor  # [n * K/V heads], zero between launches
+    # [n * K/V heads]: the parts that have finished, or with `join_apart`, all that there are
+    arrivals: Tensor
     splittable: int  # only entries below this are ever split
     tuning: Tuning
 

@@ -12,6 +12,7 @@ class Tuning(NamedTuple):
     warps: int
     stages: int
     programs: int  # that fill the card
+    join_apart: bool = False  # a second launch joins the parts of split tiles
 
 
 def tuning_for(
@@ -22,14 +23,15 @@ def tuning_for(
     `pairs_each` is a request's usual number for one K/V head, or None for long contexts. `short`
     says that few keys are to be read, which a drafter's graphs cannot know.
     """
-    keys = min(max(16384 // triton.next_power_of_2(head_bytes), 32), 128)
+    head_bytes = max(triton.next_power_of_2(head_bytes), 128)
+    keys = max(16384 // head_bytes, 32)
     if pairs_each is None:  # reading the keys is what costs, so read them for many rows at once
-        return Tuning(64, keys, 256, 4, 2, 2 * units)
+        resident = {128: 3, 256: 2}.get(head_bytes, 1)  # as many as shared memory holds
+        return Tuning(64, min(keys, 64), 256, 4, 3, resident * units, join_apart=True)
     block_m = min(max(triton.next_power_of_2(pairs_each), 16), 32)
-    # A lone warp waits for no other. Keys are found through a table, so it takes five stages
-    # for their loads to overlap the products.
-    if head_bytes <= 128 and pairs_each <= 32 and pairs > (8 if short else 64) * units:
-        return Tuning(16, 32, 160, 1, 5, (3 if short else 6) * units)
+    # With one or two warps, a program hardly waits for its own threads.
+    if head_bytes <= 256 and pairs_each <= 32 and pairs > (8 if short else 64) * units:
+        return Tuning(16, 32, 160, head_bytes // 128, 3, (3 if short else 6) * units)
     if pairs <= 64 * units:  # one wave of programs, so the time is that of the longest
         return Tuning(block_m, keys, keys, 4, 2, 3 * units)
     return Tuning(block_m, min(keys, 64), 256, 4, 3, 6 * units)
