@@ -20,11 +20,11 @@ def emulate_fp8():
     draft_fp8._card_has_fp8, draft_fp8.DTYPES = lambda: True, (torch.float32,)
 
 
-def error(copy):
+def error(copy, wrap=lambda apply: apply):
     weight = copy.layer.weight
     x = torch.randn(64, weight.shape[1], device=weight.device, dtype=weight.dtype)
     exact = x.float() @ weight.float().T
-    return float((copy.apply(copy.layer, x) - exact).norm() / exact.norm())
+    return float((wrap(copy.apply)(copy.layer, x) - exact).norm() / exact.norm())
 
 
 @forked
@@ -43,6 +43,8 @@ def test_the_output_is_exact_and_the_copies_follow_new_weights(kind):
     assert all(getattr(layer, "quant_method", 0) not in copies for layer in runner.model.modules())
     with torch.inference_mode():
         assert all(0.001 < error(each) < 0.06 for each in copies)
+        if not EMULATED:
+            assert error(copies[0], torch.compile) < 0.06
         state = torch.randn(1, model.lm_head.weight.shape[1]).to(model.lm_head.weight)
         logits = model.logits_processor(model.lm_head, state)
         assert torch.equal(logits, copies[-1].apply(None, state)[:, : logits.shape[1]])

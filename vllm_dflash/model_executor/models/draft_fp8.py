@@ -36,20 +36,32 @@ class Fp8Copy(UnquantizedLinearMethod):
         self.layer = layer
         self.weight = torch.empty(layer.weight.shape, dtype=FP8, device=layer.weight.device)
         self.scale = self.weight.new_empty(len(self.weight), 1, dtype=torch.float32)
+        self.one = self.scale.new_empty(())
         self.refresh()
 
     def refresh(self) -> None:
         """In place, since graphs read the copy."""
+        self.one.fill_(1)  # a deep sleep discards even this
         for first in range(0, len(self.weight), CHUNK):
             rows = slice(first, first + CHUNK)
             self.weight[rows], self.scale[rows] = rounded(self.layer.weight.data[rows])
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if torch.compiler.is_compiling():  # which fuses the rounding into the kernel before it
-            small, scale = rounded(x)
-        else:
+        if not torch.compiler.is_compiling():
             small, scale = ops.scaled_fp8_quant(x.contiguous(), use_per_token_if_dynamic=True)
-        return ops.cutlass_scaled_mm(small, self.weight.t(), scale, self.scale, x.dtype, bias)
+            return ops.cutlass_scaled_mm(small, self.weight.t(), scale, self.scale, x.dtype, bias)
+        # cuBLAS is fastest with no scales, and the compiler fuses them into the kernels around it.
+        small, scale = rounded(x)
+        out = torch._scaled_mm(
+            small,
+            self.weight.t(),
+            self.one,
+            self.one,
+            out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )
+        out = out * scale * self.scale.t()
+        return (out if bias is None else out + bias).to(x.dtype)
 
 
 def use_fp8(drafter: Any, wanted: bool | str) -> list[Fp8Copy]:
