@@ -26,7 +26,7 @@ def tuning_for(
     head_bytes = max(triton.next_power_of_2(head_bytes), 128)
     keys = max(16384 // head_bytes, 32)
     if pairs_each is None:  # reading the keys is what costs, so read them for many rows at once
-        resident = {128: 3, 256: 2}.get(head_bytes, 1)  # as many as shared memory holds
+        resident = 2 if head_bytes <= 256 else 1  # programs that fit one multiprocessor
         return Tuning(64, min(keys, 64), 256, 4, 3, resident * units, join_apart=True)
     block_m = min(max(triton.next_power_of_2(pairs_each), 16), 32)
     # With one or two warps, a program hardly waits for its own threads.
