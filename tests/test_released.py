@@ -24,6 +24,9 @@ OPTIONS = {  # each key's default, then its other kinds of value
     "draft_window": ["auto", 1, 2048, None],
     "tree": ["auto", 0, 63],
     "copy": ["auto", True, False],
+    "successors": ["auto", True, False],
+    "share": [False, True],
+    "find_drafter": [True, False],
 }
 COMMAND_LINES = {
     "demo": dict(target=None, drafter=None, prompt=None, max_tokens=None),

@@ -24,6 +24,13 @@ class Settings:
     successors: int = 0  # with no drafter: the deepest draft from the target's own successors
 
     @property
+    def hinted(self) -> bool:
+        """Successors help our own proposer for the drafter, in the steps whose plan says so."""
+        options = self.options
+        wanted = options.policy == "auto" if options.successors == "auto" else options.successors
+        return wanted and self.drafter is not None and not self.delegated
+
+    @property
     def block(self) -> bool:
         """Every depth is proposed at once, as copying does too."""
         return self.drafter is None or self.drafter.block

@@ -9,7 +9,7 @@ from vllm_dflash.spec_decode.kernels import calibration
 from vllm_dflash.spec_decode.kernels.arrange import unpack_forecast
 from vllm_dflash.spec_decode.kernels.candidates import KEEP, LISTED, shortlist
 from vllm_dflash.spec_decode.kernels.chains import export_chains
-from vllm_dflash.spec_decode.kernels.copy_match import LONGEST, OWN, POSITIONS, find_matches
+from vllm_dflash.spec_decode.kernels.copy_match import LONGEST, OWN, POSITIONS
 from vllm_dflash.spec_decode.kernels.draft_rows import block_rows, level_rows
 from vllm_dflash.spec_decode.kernels.expand import Markov, expand
 from vllm_dflash.spec_decode.kernels.graft import graft_copy
@@ -64,7 +64,8 @@ def test_expand_is_a_beam_search(device, beam, rank):
     for level in range(depth):
         here = shortlist(logits[:, level : level + 1], None, world.batch, level)
         markov = Markov(embeds, True, unembeds, sure, weight) if rank else None
-        expand(world.pool, world.batch, world.rules.penalties, here, None, level, beam, markov)
+        state = world.pool, world.batch, world.rules.penalties
+        expand(*state, here, None, world.guide, level, beam, markov)
 
     for request in range(3):
         before = world.text[world.row[request], world.context[request], None].long().to(device)
@@ -102,7 +103,7 @@ def longest_match(text):
 @pytest.mark.parametrize(("vocab", "max_len"), [(2, 192), (1, 192), (3, 4800), (5000, 192)])
 def test_copying_finds_the_longest_match_in_the_requests_own_text(device, vocab, max_len):
     world = World(device, vocab, vocab, max_len, copy=1)
-    found = find_matches(world.batch, world.families, 3).max(1).values.tolist()
+    found = world.matches()[:3].max(1).values.tolist()
     texts = [world.text[r, : n + 1].tolist() for r, n in zip(world.row, world.context, strict=True)]
     found = [
         (match // POSITIONS.value // (OWN.value + 1), match % POSITIONS.value) for match in found
@@ -124,7 +125,7 @@ def test_copying_takes_a_longer_match_from_a_relative_and_from_nobody_else(devic
     text[stranger, 20:30], lengths[stranger] = text[first, 41:51], 90
     text[second, 5:8] = text[relative, 60:63] = text[second, 48:51].clone()  # a tie
 
-    graft_copy(world.pool, world.batch, find_matches(world.batch, world.families, 4), span(0, 1))
+    graft_copy(world.pool, world.batch, world.matches(), span(0, 1))
     world.arrange(0, 1)
     copies = [list(world.paths(request)[-1]) for request in range(3)]
     from_relative = text[relative, 104 : 104 + min(left, REACH)].tolist()
@@ -156,9 +157,7 @@ def test_arrange_sorts_drafts_by_calibrated_chance(device, seed, beam):
 def test_a_copy_joins_the_drafts_without_repeating_any(device, seed, depth, beam):
     world = World(device, seed, vocab=3, copy=1, tree=beam > 1)
     drafts = world.fill_pool(depth, beam)
-    graft_copy(
-        world.pool, world.batch, find_matches(world.batch, world.families, 4), span(depth, beam)
-    )
+    graft_copy(world.pool, world.batch, world.matches(), span(depth, beam))
     world.arrange(depth, beam)
     chains = torch.zeros(ROWS, REACH, dtype=torch.int64, device=device)
     export_chains(chains, world.tree, world.batch, 4)

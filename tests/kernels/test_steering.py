@@ -164,7 +164,7 @@ def test_the_drafter_anticipates_the_rules(device, seed):
     steer_drafts(logits, None, *state, world.rules.lists, None)
     for level in range(depth):
         here = shortlist(logits[:, level : level + 1], None, world.batch, level)
-        expand(*state, world.rules.penalties, here, None, level, 1)
+        expand(*state, world.rules.penalties, here, None, world.guide, level, 1)
     for request, (prompt, output, case) in enumerate(given):
         for row in raw[request]:
             output.append(int(steered(row, prompt, output, **case | {"bad_word_ids": ()}).argmax()))

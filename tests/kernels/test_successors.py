@@ -60,7 +60,11 @@ def test_each_verified_row_is_noted_and_the_earliest_wins_a_line(device, vocab, 
     expected = {}
     for first, end in (0, 13), (13, 24):  # in two chunks, and the last four rows are padding
         chunk = logits[first:end], rows.request[first:end], rows.node[first:end]
-        note_successors(table, Verified(*chunk, rows.cu_num_logits), first, world.tree, world.batch)
+        given = table, Verified(*chunk, rows.cu_num_logits), first, world.tree, world.batch
+        before = [part.clone() for part in table[:4]]
+        note_successors(*given, wanted=world.batch.successors)
+        assert all(map(torch.equal, before, table))
+        note_successors(*given, wanted=world.batch.successors + 1)
         for row in reversed(range(first, min(end, len(runs)))):
             for length in (3, 2, 1):
                 key = key_of(table, runs[row][0], runs[row][1][-length:])

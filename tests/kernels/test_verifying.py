@@ -75,7 +75,7 @@ def test_the_matching_path_is_committed_everywhere(device, budget):
     accept(verdict, picks, world.picks.cu_num_logits, world.tree, batch, world.masks)
     advance(batch, verdict, world.rules.penalties.output_bin_counts, ROWS)
     Mover([cache, cache], world.table).move(batch, verdict, ROWS)
-    world.calibration.count(batch, world.tree, verdict, ROWS)
+    world.calibration.count(batch, world.pool, world.tree, verdict, ROWS)
     context_rows(world.rows, world.rows.query_start_loc, TOKENS, batch, verdict)
 
     tries, hits = torch.zeros(2, len(world.calibration.tries), dtype=torch.int32)

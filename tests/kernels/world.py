@@ -8,6 +8,8 @@ from vllm_dflash.spec_decode.batch import BatchWriter, Header, RequestState
 from vllm_dflash.spec_decode.buffers import Masks, PageTable, Pool, Rows, Tree, Verdict
 from vllm_dflash.spec_decode.kernels.arrange import arrange
 from vllm_dflash.spec_decode.kernels.calibration import Calibration
+from vllm_dflash.spec_decode.kernels.copy_match import find_matches, make_matches
+from vllm_dflash.spec_decode.kernels.expand import Guide
 from vllm_dflash.spec_decode.nodes import Span
 from vllm_dflash.spec_decode.rules import Lists, Marker, Penalties, Rules, TokenLists
 
@@ -78,12 +80,17 @@ class World:
         self.masks = Masks(*extents, bits, words)
         self.calibration = Calibration(device)
         self.calibration.refresh()
+        self.guide = Guide(self.calibration.knobs.logs)
         self.num_blocks = 1 + ROWS * max_len // PAGE  # the first is the null block
         blocks = 1 + torch.randperm(self.num_blocks - 1, dtype=torch.int32).view(ROWS, -1)
         self.table = PageTable(blocks.to(device), PAGE, PAGE)
 
     def upload(self, **fields):
         self.writer.upload(self.header, **fields)
+
+    def matches(self):
+        find_matches(matches := make_matches(self.batch), self.batch, self.families, 4)
+        return matches
 
     def fill_pool(self, depth, beam):
         """Returns each request's drafts as {path of tokens: calibration bin}."""

@@ -34,8 +34,9 @@ class Parts(NamedTuple):
             self.drafting.admit(index[each.req_id], scope_of(each))
 
     def prime(self, runner: GPUModelRunner) -> None:
-        """Once the model is compiled: give the successors their prior."""
-        if (successors := self.drafting.successors) and (prior := load_prior(runner)):
+        """Once the model is compiled: give the successors their prior. A drafter knows as much."""
+        successors = self.drafting.successors
+        if successors and successors.alone and (prior := load_prior(runner)):
             successors.set_prior(*prior)
 
 
@@ -57,9 +58,10 @@ def make_parts(runner: GPUModelRunner, speculator: StandIn, settings: Settings) 
         whole_trees=options.tree != "auto",
     )
     drafter = speculator.make_proposer(writer.batch, book.rules)
-    if settings.successors:
-        drafter = Successors(writer.batch, book.rules)
-    drafting = Drafting(config, writer, book.settings, drafter)
+    successors = None
+    if settings.successors or settings.hinted:
+        successors = Successors(writer.batch, book.rules, alone=not settings.hinted)
+    drafting = Drafting(config, writer, book.settings, drafter, successors)
 
     max_rows, hidden_size = (
         token_sizes(runner.vllm_config)[-1],

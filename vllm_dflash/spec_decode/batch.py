@@ -24,6 +24,7 @@ class Header(NamedTuple):
     tree: int = 0
     forced: int = 0  # some grammar forces text
     max_model_len: int = 1
+    successors: int = 0  # they are noted, and join a drafter's candidates
 
 
 class RequestState(NamedTuple):
@@ -47,6 +48,7 @@ class Batch(NamedTuple):
     tree: Tensor
     forced: Tensor
     max_model_len: Tensor
+    successors: Tensor
     # By position in the batch.
     idx_mapping: Tensor  # its `req_idx`
     num_fixed: Tensor  # tokens that are not drafts
@@ -80,13 +82,14 @@ class Batch(NamedTuple):
 _INTS = ("idx_mapping", "num_fixed", "reach", "emits", "steered", "lora_slot", "top_k")
 _FLOATS = ("temperature", "draft_temperature", "top_p", "min_p")
 _COLUMNS = len(_INTS) + len(_FLOATS) + 2  # a seed takes two
+_HEADER = -(-len(Header._fields) // 4) * 4  # so that every column is aligned
 
 
 def _views(buffer: Tensor) -> dict[str, Tensor]:
-    header, body = buffer.tensor_split([len(Header._fields)])
+    header, body = buffer.tensor_split([_HEADER])
     ints, floats, seeds = body.view(_COLUMNS, -1).split([len(_INTS), len(_FLOATS), 2])
     return {
-        **dict(zip(Header._fields, header[:, None], strict=True)),
+        **dict(zip(Header._fields, header[: len(Header._fields), None], strict=True)),
         **dict(zip(_INTS, ints, strict=True)),
         **dict(zip(_FLOATS, floats.view(torch.float32), strict=True)),
         "seeds": seeds.flatten().view(torch.int64),
@@ -98,9 +101,7 @@ class BatchWriter:
 
     def __init__(self, state: RequestState, vocab_size: int) -> None:
         aligned = -(-len(state.num_computed_tokens) // 4) * 4
-        host = torch.zeros(
-            len(Header._fields) + _COLUMNS * aligned, dtype=torch.int32, device="cpu"
-        )
+        host = torch.zeros(_HEADER + _COLUMNS * aligned, dtype=torch.int32, device="cpu")
         self._host = host.numpy()
         self._fields = {name: view.numpy() for name, view in _views(host).items()}
         # Padding is sampled too, and filters of 0 are not valid.

@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_dflash.spec_decode.nodes import NODES, POOL
 
 TALLIES = 3  # the counts that begin each line of `Verdict.packed`
+KNOBS = 8  # see `kernels/knobs.py`
 
 
 def _zeros(device: torch.device) -> partial[Tensor]:
@@ -82,10 +83,14 @@ class Pool(NamedTuple):
     needs: Tensor  # the drafter depth that proposes it; 0 if a source with no model does
     cost: Tensor  # minus the log of the drafter's probability of the path, in 1/1024
     bin: Tensor  # its calibration bin; -1 for no draft
+    probability: Tensor  # of a drafter's node, given its parent
+    slopes: Tensor  # [max_num_reqs, POOL, KNOBS]: of that probability's log-odds
 
     @classmethod
     def make(cls, max_num_reqs: int, device: torch.device) -> "Pool":
-        pool = cls(*_zeros(device)(len(cls._fields), max_num_reqs, POOL))
+        zeros, shape = _zeros(device), (max_num_reqs, POOL)
+        floats = zeros(shape, dtype=torch.float32), zeros(*shape, KNOBS, dtype=torch.float32)
+        pool = cls._make([*zeros(6, *shape), *floats])
         pool.bin.fill_(-1)
         return pool
 
@@ -101,6 +106,7 @@ class Tree(NamedTuple):
     depth: Tensor
     cost: Tensor  # minus the log of its calibrated chance
     bin: Tensor
+    source: Tensor  # its place in the pool
     forecast: Tensor  # packed for the host: see `arrange`
     ancestors: Tensor  # a bit each, itself too
     num_offered: Tensor  # [max_num_reqs]: drafts that may be verified
@@ -111,7 +117,7 @@ class Tree(NamedTuple):
         zeros = _zeros(device)
         ancestors = zeros(max_num_reqs, NODES, dtype=torch.int64) + 1
         counts = zeros(max_num_reqs), zeros(max_num_reqs)
-        return cls._make([*zeros(6, max_num_reqs, NODES), ancestors, *counts])
+        return cls._make([*zeros(7, max_num_reqs, NODES), ancestors, *counts])
 
 
 class Verdict(NamedTuple):

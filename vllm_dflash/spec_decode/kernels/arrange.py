@@ -86,6 +86,7 @@ def _arrange(
     tl.store(tree.ancestors + at, _path_sums(own, parent, JUMPS) | 1, mask=kept)
     tl.store(tree.cost + at, cost, mask=kept)
     tl.store(tree.bin + at, tl.where(exists, bin, -1), mask=kept)
+    tl.store(tree.source + at, node, mask=kept)
     forecast = (chance * 65534).to(tl.int32) + 1 + (needs << 16) + (on_chain.to(tl.int32) << 24)
     tl.store(tree.forecast + at, tl.where(usable, forecast, 0), mask=kept)
     rest = tl.arange(0, NODES)

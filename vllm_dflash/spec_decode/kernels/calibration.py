@@ -10,15 +10,16 @@ import torch
 
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
-from vllm_dflash.spec_decode.buffers import Tree, Verdict
+from vllm_dflash.spec_decode.buffers import Pool, Tree, Verdict
+from vllm_dflash.spec_decode.kernels.knobs import KNOBS, Knobs, tally, turn
 from vllm_dflash.spec_decode.kernels.text import text_of
-from vllm_dflash.spec_decode.nodes import NODES
+from vllm_dflash.spec_decode.nodes import NODES, POOL
 
-STEPS, KINDS = tl.constexpr(32), tl.constexpr(16)
+STEPS, KINDS = tl.constexpr(32), tl.constexpr(32)
 SORTS = 4
 BINS = SORTS * KINDS.value * STEPS.value
 ODDS_STEP = tl.constexpr(0.375)
-GRADES = tl.constexpr(4)  # of the confidence head's opinion, or of a match's length
+GRADES = tl.constexpr(4)  # of the confidence head's opinion, a match's length or the hints' share
 # The first GRADES kinds are drafts that copying has no opinion on.
 AGREED = tl.constexpr(4)  # copying proposes the same token
 RIVAL = tl.constexpr(8)  # copying proposes another
@@ -26,6 +27,7 @@ FORK = tl.constexpr(12)  # copied, where the drafter proposes only others
 ALONE = tl.constexpr(13)  # copied, past the drafter's proposals
 FORCED = tl.constexpr(14)  # a grammar forces this text
 OVERRULED = tl.constexpr(15)  # the drafter's, where a grammar forces other tokens
+HINTED = tl.constexpr(16)  # successors or a copy back it, graded by their share of its probability
 
 COST_UNIT = tl.constexpr(256.0)  # per nat
 PRIOR_WEIGHT = tl.constexpr(6.0)
@@ -33,10 +35,14 @@ MEMORY = tl.constexpr(256)  # counts are halved past this, so that old traffic f
 
 
 @triton.jit
-def bin_of(batch: Batch, request: tl.tensor, kind: tl.tensor, step: tl.tensor) -> tl.tensor:
+def sort_of(batch: Batch, request: tl.tensor) -> tl.tensor:
     sort = (tl.load(batch.draft_temperature + request) != 0.0).to(tl.int32)
-    sort += 2 * (tl.load(batch.steered + request) != 0).to(tl.int32)
-    return (sort * KINDS + kind) * STEPS + step
+    return sort + 2 * (tl.load(batch.steered + request) != 0).to(tl.int32)
+
+
+@triton.jit
+def bin_of(batch: Batch, request: tl.tensor, kind: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return (sort_of(batch, request) * KINDS + kind) * STEPS + step
 
 
 @triton.jit
@@ -48,6 +54,12 @@ def odds_step(probability: tl.tensor) -> tl.tensor:
 @triton.jit
 def length_grade(length: tl.tensor) -> tl.tensor:
     return (length > 2).to(tl.int32) + (length > 4).to(tl.int32) + (length > 8).to(tl.int32)
+
+
+@triton.jit
+def hinted_kind(share: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    grade = (share > 0.25).to(tl.int32) + (share > 0.5).to(tl.int32) + (share > 0.9).to(tl.int32)
+    return tl.where(share > 0.02, HINTED + grade, otherwise)
 
 
 def priors() -> torch.Tensor:
@@ -68,8 +80,8 @@ def priors() -> torch.Tensor:
 
 @triton.jit
 def _count(
-    tries: tl.tensor, hits: tl.tensor, tree: Tree, batch: Batch, num_sampled: tl.tensor,
-    NODES: tl.constexpr,
+    tries: tl.tensor, hits: tl.tensor, knobs: Knobs, tree: Tree, pool: Pool, batch: Batch,
+    num_sampled: tl.tensor, NODES: tl.constexpr, POOL: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.program_id(0)
     if request >= tl.load(batch.num_reqs):
@@ -91,12 +103,20 @@ def _count(
     tl.atomic_add(tries + bin, 1, mask=tried, sem="relaxed")
     tl.atomic_add(hits + bin, 1, mask=tried & right, sem="relaxed")
 
+    kind = bin // STEPS % KINDS
+    tried &= (kind < FORK) | (kind >= HINTED)  # the rest owe nothing to the knobs
+    pooled = request * POOL + tl.load(tree.source + at)
+    slopes = pool.slopes + pooled[:, None] * KNOBS + tl.arange(0, KNOBS)[None, :]
+    probability = tl.load(pool.probability + pooled, tried, 0.0)
+    tally(knobs, sort_of(batch, request), tl.load(slopes, tried[:, None], 0.0), probability, right)
+
 
 @triton.jit
 def _refresh(
-    costs: tl.tensor, tries: tl.tensor, hits: tl.tensor, priors: tl.tensor, BINS: tl.constexpr
-) -> None:
-    at = tl.arange(0, BINS)
+    costs: tl.tensor, tries: tl.tensor, hits: tl.tensor, priors: tl.tensor, knobs: Knobs,
+    SORTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tried, hit = tl.load(tries + at), tl.load(hits + at)
     chance = (hit + PRIOR_WEIGHT * tl.load(priors + at)) / (tried + PRIOR_WEIGHT)
     # At least 1, so that a child always ranks after its parent.
@@ -104,19 +124,30 @@ def _refresh(
     full = tried > MEMORY
     tl.store(tries + at, tried // 2, mask=full)
     tl.store(hits + at, hit // 2, mask=full)
+    if tl.program_id(0) == 0:
+        turn(knobs, SORTS)
 
 
 class Calibration:
     def __init__(self, device: torch.device) -> None:
         self.priors = priors().to(device, torch.float32)
         self.tries, self.hits, self.costs = torch.zeros(3, BINS, dtype=torch.int32, device=device)
+        self.knobs = Knobs.make(SORTS, device)
+
+    def reset(self) -> None:
+        self.tries.zero_()
+        self.hits.zero_()
+        self.knobs.reset()
 
     def refresh(self) -> None:
-        """Bring `costs` up to date: minus the log of each bin's chance."""
-        _refresh[(1,)](self.costs, self.tries, self.hits, self.priors, BINS)
+        """Turn the knobs, and bring `costs` up to date: minus the log of each bin's chance."""
+        block = 512 if self.costs.is_cuda else BINS  # on a CPU, a program costs more than its work
+        counts = self.tries, self.hits, self.priors
+        _refresh[(BINS // block,)](self.costs, *counts, self.knobs, SORTS, block)
 
-    def count(self, batch: Batch, tree: Tree, verdict: Verdict, num_reqs: int) -> None:
+    def count(self, batch: Batch, pool: Pool, tree: Tree, verdict: Verdict, num_reqs: int) -> None:
         """Learn from a step whose tokens are committed."""
         _count[(num_reqs,)](
-            self.tries, self.hits, tree, batch, verdict.num_sampled, NODES, num_warps=1
-        )
+            self.tries, self.hits, self.knobs, tree, pool, batch, verdict.num_sampled, NODES, POOL,
+            num_warps=1,
+        )  # fmt: skip

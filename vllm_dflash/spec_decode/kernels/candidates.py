@@ -24,6 +24,9 @@ class Candidates(NamedTuple):
     ids: Tensor  # in the drafter's vocabulary
     scores: Tensor  # logits; for a sampled request, over its temperature and with its noise
 
+    def row(self, index: int) -> "Candidates":
+        return Candidates(*(part[:, index : index + 1] for part in self))
+
 
 @triton.jit
 def noise_of(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:

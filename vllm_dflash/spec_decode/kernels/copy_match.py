@@ -48,6 +48,24 @@ def unpack_match(match: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def copy_of(
+    batch: Batch, request: tl.tensor, matches: tl.tensor, SCANNERS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The match's length, a pointer to what followed, its period, and how many tokens to take."""
+    match = tl.max(tl.load(matches + request * SCANNERS + tl.arange(0, SCANNERS)))
+    matched, owner, source = unpack_match(match)
+    count = tl.where(matched > 0, tl.load(batch.reach + request), 0)
+    # A copy that runs into the end of the request's own text goes on with its own tokens.
+    text, last = text_of(batch, request)
+    period = last + 1 - source
+    if (matched > 0) & (owner != OWN):
+        text = batch.all_token_ids + owner.to(tl.int64) * batch.text_stride
+        period = tl.load(batch.total_len + owner) - source
+        count = tl.minimum(count, period)
+    return matched, text + source, period, count
+
+
+@triton.jit
 def _match(
     out: tl.tensor, batch: Batch, families: tl.tensor, SLOTS: tl.constexpr, SIZE: tl.constexpr,
     LONGEST: tl.constexpr, BLOCK: tl.constexpr,
@@ -74,14 +92,20 @@ def _match(
     tl.store(out + request * scanners + scanner, best)
 
 
-def find_matches(batch: Batch, families: Tensor, num_reqs: int) -> Tensor:
-    """[requests, scanners]. A row's largest entry is its longest match, the latest of equals.
+def make_matches(batch: Batch) -> Tensor:
+    """[max_num_reqs, scanners]. A row's largest entry is its longest match, the latest of equals.
 
-    `families` is by `req_idx`: relatives have the same number, and 0 has none. For the entries,
-    see `unpack_match`. The scan reads four bytes a token, where attention reads tens of kilobytes.
+    For the entries, see `unpack_match`.
     """
-    scanners, slots = SCANNERS if batch.device.type == "cuda" else 1, len(families)
-    out = torch.empty(num_reqs, scanners, dtype=torch.int64, device=batch.device)
+    scanners = SCANNERS if batch.device.type == "cuda" else 1
+    return torch.zeros(batch.max_num_reqs, scanners, dtype=torch.int64, device=batch.device)
+
+
+def find_matches(matches: Tensor, batch: Batch, families: Tensor, num_reqs: int) -> None:
+    """`families` is by `req_idx`: relatives have the same number, and 0 has none.
+
+    The scan reads four bytes a token, where attention reads tens of kilobytes.
+    """
+    slots = len(families)
     size = max(triton.next_power_of_2(slots), 32)
-    _match[(num_reqs, scanners)](out, batch, families, slots, size, LONGEST, 512)
-    return out
+    _match[(num_reqs, matches.shape[1])](matches, batch, families, slots, size, LONGEST, 512)

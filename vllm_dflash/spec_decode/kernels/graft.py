@@ -16,8 +16,7 @@ from vllm_dflash.spec_decode.kernels.calibration import (
     bin_of,
     length_grade,
 )
-from vllm_dflash.spec_decode.kernels.copy_match import OWN, unpack_match
-from vllm_dflash.spec_decode.kernels.text import text_of
+from vllm_dflash.spec_decode.kernels.copy_match import copy_of
 from vllm_dflash.spec_decode.nodes import POOL, Span
 
 
@@ -35,6 +34,7 @@ def _graft(
     bin = tl.load(pool.bin + at, mask=node < drafted, other=-1)
     token, parent = tl.load(pool.token + at), tl.load(pool.parent + at)
     depth, needs = tl.load(pool.depth + at), tl.load(pool.needs + at)
+    unaware = tl.load(batch.successors) == 0  # or else the drafter has weighed the copy already
     tip = -1
     for i in range(count):
         added = tl.load(chain + i % period)
@@ -48,7 +48,7 @@ def _graft(
             bin = tl.where(new | same, bin_of(batch, request, FORCED, tl.minimum(i, 1)), bin)
         else:
             kind = tl.where(same, AGREED, RIVAL) + length_grade(matched + i)
-            bin = tl.where(child, bin_of(batch, request, kind, bin % STEPS), bin)
+            bin = tl.where(child & unaware, bin_of(batch, request, kind, bin % STEPS), bin)
             own, step = tl.where(found == -1, FORK, ALONE), tl.minimum(matched + i, STEPS - 1)
             bin = tl.where(new, bin_of(batch, request, own, step), bin)
         token, parent = tl.where(new, added, token), tl.where(new, tip, parent)
@@ -68,20 +68,11 @@ def _graft_copy(
     SIZE: tl.constexpr, POOL: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.program_id(0)
-    reach = tl.load(batch.reach + request)
-    if (reach == 0) | (tl.load(batch.copy) == 0):
+    if (tl.load(batch.reach + request) == 0) | (tl.load(batch.copy) == 0):
         return
-    match = tl.max(tl.load(matches + request * SCANNERS + tl.arange(0, SCANNERS)))
-    matched, owner, source = unpack_match(match)
+    matched, chain, period, count = copy_of(batch, request, matches, SCANNERS)
     if matched > 0:
-        # A copy that runs into the end of the request's own text goes on with its own tokens.
-        text, last = text_of(batch, request)
-        left = last + 1 - source
-        if owner != OWN:
-            text = batch.all_token_ids + owner.to(tl.int64) * batch.text_stride
-            left = tl.load(batch.total_len + owner) - source
-            reach = tl.minimum(reach, left)
-        _graft(pool, batch, drafted, text + source, left, reach, matched, SIZE, POOL)
+        _graft(pool, batch, drafted, chain, period, count, matched, SIZE, POOL)
 
 
 def graft_copy(pool: Pool, batch: Batch, matches: Tensor, span: Span) -> None:

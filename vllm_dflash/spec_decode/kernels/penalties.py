@@ -2,6 +2,7 @@
 
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.buffers import Pool
 from vllm_dflash.spec_decode.kernels.text import has_bit
 from vllm_dflash.spec_decode.rules import Penalties
 
@@ -29,3 +30,18 @@ def penalise(
         logits *= tl.where((counts > 0) | has_bit(prompt, tokens, mask), factor, 1.0)
     logits -= tl.load(penalties.frequency + req_idx) * counts
     return logits - tl.where(counts > 0, tl.load(penalties.presence + req_idx), 0.0)
+
+
+@triton.jit
+def penalise_drafts(
+    logits: tl.tensor, tokens: tl.tensor, node: tl.tensor, pool: Pool, batch: Batch,
+    penalties: Penalties, level: tl.tensor, POOL: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[parents, candidates], after each parent's `node` in the pool, or -1 for none."""
+    request, real = tl.program_id(0), (tokens >= 0) & (tokens < batch.vocab_size)
+    counts = output_counts(penalties, batch, request, tokens, real)
+    for _ in range(level):
+        at = request * POOL + node
+        counts += (tokens == tl.load(pool.token + at, node >= 0, -1)[:, None]).to(tl.int32)
+        node = tl.load(pool.parent + at, node >= 0, -1)
+    return penalise(logits, tokens, counts, real, penalties, batch, request)

@@ -57,10 +57,12 @@ def _read(
 
 @triton.jit(do_not_specialize=["count"])
 def _maxima(
-    maxima: tl.tensor, logits: tl.tensor, stride: tl.tensor, count: tl.tensor,
+    maxima: tl.tensor, logits: tl.tensor, stride: tl.tensor, count: tl.tensor, wanted: tl.tensor,
     VOCAB: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, EACH: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
+    if tl.load(wanted) == 0:
+        return
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     group = tl.program_id(1) * EACH + tl.arange(0, EACH)
     ids = group[None, :, None] * GROUP + tl.arange(0, GROUP)[None, None, :]
@@ -95,9 +97,11 @@ def _step_back(
 @triton.jit(do_not_specialize=["first", "count"])
 def _claim(
     notes: Notes, table: SuccessorTable, rows: Verified, tree: Tree, batch: Batch,
-    stride: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr,
+    stride: tl.tensor, first: tl.tensor, count: tl.tensor, wanted: tl.tensor, ROWS: tl.constexpr,
     GROUPS: tl.constexpr, GROUP: tl.constexpr, NODES: tl.constexpr,
 ) -> None:  # fmt: skip
+    if tl.load(wanted) == 0:
+        return
     row, order = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, ORDERS)[None, :]
     inside = row < count
     real = inside & (first + row < tl.load(rows.cu_num_logits + tl.load(batch.num_reqs)))
@@ -136,8 +140,10 @@ def _claim(
 @triton.jit(do_not_specialize=["count"])
 def _write(
     table: SuccessorTable, notes: Notes, vocab_size: tl.tensor, count: tl.tensor,
-    BLOCK: tl.constexpr,
+    wanted: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    if tl.load(wanted) == 0:
+        return
     entry, rank = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, KEPT)[None, :]
     key = tl.load(notes.keys + entry, entry < count * ORDERS, 0)
     slot = key & (table.slots - 1)
@@ -151,9 +157,12 @@ def _write(
 
 
 def note_successors(
-    table: SuccessorTable, rows: Verified, first: int, tree: Tree, batch: Batch
+    table: SuccessorTable, rows: Verified, first: int, tree: Tree, batch: Batch, wanted: Tensor
 ) -> None:
-    """Before the step is committed. `first` is the index of the first of these rows."""
+    """Before the step is committed. `first` is the index of the first of these rows.
+
+    While `wanted` holds 0, every launch ends at once.
+    """
     logits, count, vocab_size = rows.logits, len(rows.logits), batch.vocab_size
     used = triton.cdiv(vocab_size, GROUP)
     groups = triton.next_power_of_2(used)
@@ -168,10 +177,10 @@ def note_successors(
     )
     programs, stride = triton.cdiv(count, together), logits.stride(0)
     _maxima[(programs, triton.cdiv(used, each))](
-        notes.maxima, logits, stride, count, vocab_size, together, groups, each, GROUP
+        notes.maxima, logits, stride, count, wanted, vocab_size, together, groups, each, GROUP
     )
     _claim[(programs,)](
-        notes, table, rows, tree, batch, stride, first, count, together, groups, GROUP, NODES,
-        num_warps=2,
+        notes, table, rows, tree, batch, stride, first, count, wanted, together, groups, GROUP,
+        NODES, num_warps=2,
     )  # fmt: skip
-    _write[(triton.cdiv(count * ORDERS.value, 128),)](table, notes, vocab_size, count, 128)
+    _write[(triton.cdiv(count * ORDERS.value, 128),)](table, notes, vocab_size, count, wanted, 128)

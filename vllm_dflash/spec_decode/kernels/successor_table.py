@@ -14,6 +14,7 @@ from vllm_dflash.compat import tl, triton
 
 KEPT = tl.constexpr(8)  # successors in a line
 ORDERS = tl.constexpr(4)  # lines that one place in a text can have: the prior's, then each run's
+OFFERS = tl.constexpr(ORDERS.value * KEPT.value)
 LARGEST_LOGIT = tl.constexpr(60000.0)  # fits float16
 
 
@@ -54,3 +55,37 @@ def keys_of(scope: tl.tensor, last: tl.tensor, second: tl.tensor, third: tl.tens
     two = _mixed(one, second)
     three = _mixed(two, third)
     return tl.where(order == 3, three[:, None], tl.where(order == 2, two[:, None], one[:, None]))
+
+
+@triton.jit
+def lines_of(
+    table: SuccessorTable, keys: tl.tensor, last: tl.tensor, alive: tl.tensor, vocab_size: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """[parents, ORDERS, KEPT]: tokens, or -1, and their logits."""
+    order, slot = tl.arange(0, ORDERS)[None, :], keys & (table.slots - 1)
+    known = (last >= 0) & (last < vocab_size)  # a multimodal placeholder is not
+    found = tl.where(order == 0, known[:, None], tl.load(table.keys + slot) == keys)
+    found = (found & alive[:, None])[:, :, None]
+    line = tl.where(order == 0, last[:, None].to(tl.int64), vocab_size + slot)
+    at = line[:, :, None] * KEPT + tl.arange(0, KEPT)[None, None, :]
+    token = tl.load(table.tokens + at, found, -1)
+    logits = tl.load(table.logits + at, found, 0.0).to(tl.float32)
+    return tl.where(token < vocab_size, token, -1), logits
+
+
+@triton.jit
+def softmax_lines(token: tl.tensor, logits: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """[parents, ORDERS, KEPT]: each line's probabilities times its `weight`; 0 for no token."""
+    logits = tl.where(token >= 0, logits, -1e9)
+    mass = tl.where(token >= 0, tl.exp(logits - tl.max(logits, axis=2)[:, :, None]), 0.0)
+    return mass * (weight[None, :] / tl.maximum(tl.sum(mass, axis=2), 1.0))[:, :, None]
+
+
+@triton.jit
+def merge_offers(token: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """[parents, OFFERS]: a token's mass over all the lines where it first occurs, then 0."""
+    offer = tl.arange(0, OFFERS)
+    same = token[:, :, None] == token[:, None, :]
+    total = tl.sum(tl.where(same, mass[:, None, :], 0.0), axis=2)
+    first = tl.min(tl.where(same, offer[None, None, :], OFFERS), axis=2) == offer[None, :]
+    return tl.where(first, total, 0.0)

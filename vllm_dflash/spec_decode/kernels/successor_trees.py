@@ -7,45 +7,29 @@ from vllm_dflash.spec_decode.kernels.calibration import bin_of, odds_step
 from vllm_dflash.spec_decode.kernels.candidates import noise_of
 from vllm_dflash.spec_decode.kernels.expand import UNIT
 from vllm_dflash.spec_decode.kernels.penalties import output_counts, penalise
-from vllm_dflash.spec_decode.kernels.successor_table import KEPT, ORDERS, SuccessorTable, keys_of
+from vllm_dflash.spec_decode.kernels.successor_table import (
+    OFFERS,
+    ORDERS,
+    SuccessorTable,
+    keys_of,
+    lines_of,
+    merge_offers,
+    softmax_lines,
+)
 from vllm_dflash.spec_decode.kernels.text import PENALTIES, text_of
 from vllm_dflash.spec_decode.nodes import POOL, Span
 from vllm_dflash.spec_decode.rules import Penalties
 
 TRUST = tl.constexpr(1.1)  # the log of a line's weight over that of the next shorter run
 HOPELESS = tl.constexpr(6 * 1024)  # as a `Pool.cost`: one path in 400
-OFFERS = tl.constexpr(ORDERS.value * KEPT.value)
-
-
-@triton.jit
-def _lines(
-    table: SuccessorTable, keys: tl.tensor, last: tl.tensor, alive: tl.tensor, vocab_size: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """[parents, ORDERS, KEPT]: tokens, or -1, and their logits."""
-    order, slot = tl.arange(0, ORDERS)[None, :], keys & (table.slots - 1)
-    known = (last >= 0) & (last < vocab_size)  # a multimodal placeholder is not
-    found = tl.where(order == 0, known[:, None], tl.load(table.keys + slot) == keys)
-    found = (found & alive[:, None])[:, :, None]
-    line = tl.where(order == 0, last[:, None].to(tl.int64), vocab_size + slot)
-    at = line[:, :, None] * KEPT + tl.arange(0, KEPT)[None, None, :]
-    token = tl.load(table.tokens + at, found, -1)
-    logits = tl.load(table.logits + at, found, 0.0).to(tl.float32)
-    return tl.where(token < vocab_size, token, -1), logits
 
 
 @triton.jit
 def _blend(token: tl.tensor, logits: tl.tensor, BEAM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """[parents, OFFERS]: each token once, and its weight over all the lines; 0 for a repeat."""
-    logits = tl.where(token >= 0, logits, -1e9)
-    mass = tl.where(token >= 0, tl.exp(logits - tl.max(logits, axis=2)[:, :, None]), 0.0)
-    weight = tl.exp(tl.arange(0, ORDERS).to(tl.float32) * TRUST)[None, :]
-    mass *= (weight / tl.maximum(tl.sum(mass, axis=2), 1.0))[:, :, None]
-    token, mass = tl.reshape(token, (BEAM, OFFERS)), tl.reshape(mass, (BEAM, OFFERS))
-    offer = tl.arange(0, OFFERS)
-    same = token[:, :, None] == token[:, None, :]
-    total = tl.sum(tl.where(same, mass[:, None, :], 0.0), axis=2)
-    first = tl.min(tl.where(same, offer[None, None, :], OFFERS), axis=2) == offer[None, :]
-    return token, tl.where(first, total, 0.0)
+    mass = softmax_lines(token, logits, tl.exp(tl.arange(0, ORDERS).to(tl.float32) * TRUST))
+    token = tl.reshape(token, (BEAM, OFFERS))
+    return token, merge_offers(token, tl.reshape(mass, (BEAM, OFFERS)))
 
 
 @triton.jit
@@ -76,7 +60,7 @@ def _grow(
     while (level < depth) & (tl.min(start) < HOPELESS):
         alive, above = start < HOPELESS, (level - 1) * beam
         keys = keys_of(scope, last, second, third)
-        offered, logits = _lines(table, keys, last, alive, batch.vocab_size)
+        offered, logits = lines_of(table, keys, last, alive, batch.vocab_size)
         if penalised:
             counts = output_counts(penalties, batch, request, offered, offered >= 0)
             node = above + lane

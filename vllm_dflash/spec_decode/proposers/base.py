@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Rows, Verdict
 from vllm_dflash.spec_decode.kernels.candidates import Candidates, shortlist
+from vllm_dflash.spec_decode.kernels.expand import Guide, Markov, Vocabulary, expand
 from vllm_dflash.spec_decode.kernels.steer import steer_drafts
 from vllm_dflash.spec_decode.kernels.tiles import Pass
 from vllm_dflash.spec_decode.nodes import Span
@@ -19,7 +20,7 @@ from vllm_dflash.spec_decode.rules import Rules
 class DraftSource(Protocol):
     """`draft` and `learn` only launch device work on fixed buffers, so both can be captured."""
 
-    def draft(self, pool: Pool, span: Span) -> None:
+    def draft(self, pool: Pool, span: Span, guide: Guide) -> None:
         """Add drafts to those of the sources before it."""
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
@@ -73,6 +74,21 @@ class Proposer(DraftSource):
         logits = logits.unflatten(0, (num_reqs, -1))
         steer_drafts(logits, self.to_draft, pool, self.batch, self.rules.lists, level)
         return shortlist(logits, self.to_target, self.batch, level)
+
+    def expand(
+        self,
+        pool: Pool,
+        candidates: Candidates,
+        guide: Guide,
+        level: int,
+        beam: int,
+        markov: Markov | None = None,
+    ) -> None:
+        vocabulary = None
+        if self.to_target is not None and self.to_draft is not None:
+            vocabulary = Vocabulary(self.to_target, self.to_draft)
+        state = pool, self.batch, self.rules.penalties
+        expand(*state, candidates, vocabulary, guide, level, beam, markov)
 
     def attending(
         self, query_start_loc: Tensor, num_reqs: int, num_tokens: int, rows_each: int

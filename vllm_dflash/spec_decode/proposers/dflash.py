@@ -6,7 +6,7 @@ from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Verdict
 from vllm_dflash.spec_decode.kernels.candidates import Candidates
 from vllm_dflash.spec_decode.kernels.draft_rows import block_rows, context_rows
-from vllm_dflash.spec_decode.kernels.expand import Markov, expand
+from vllm_dflash.spec_decode.kernels.expand import Guide
 from vllm_dflash.spec_decode.nodes import Span
 from vllm_dflash.spec_decode.proposers.base import DraftModel, Proposer
 from vllm_dflash.spec_decode.rules import Rules
@@ -20,7 +20,7 @@ class DFlashProposer(Proposer):
         self.mask_token = mask_token
         self.silent = 0 if anchor_drafts else 1  # leading rows that propose nothing
 
-    def draft(self, pool: Pool, span: Span) -> None:
+    def draft(self, pool: Pool, span: Span, guide: Guide) -> None:
         if not span.depth:
             return
         rows, num_reqs, queries = self.rows, span.num_reqs, span.depth + self.silent
@@ -33,22 +33,14 @@ class DFlashProposer(Proposer):
                 inputs_embeds=None,
             )
         hidden = hidden.unflatten(0, (num_reqs, queries))[:, self.silent :].contiguous()
-        self.walk(pool, hidden, self.candidates(pool, hidden.flatten(0, 1), num_reqs), span.beam)
+        candidates = self.candidates(pool, hidden.flatten(0, 1), num_reqs)
+        self.walk(pool, hidden, candidates, guide, span.beam)
 
-    def walk(self, pool: Pool, hidden: Tensor, candidates: Candidates, beam: int) -> None:
-        for level in range(hidden.shape[1]):
-            self.descend(pool, candidates, level, beam)
-
-    def descend(
-        self,
-        pool: Pool,
-        candidates: Candidates,
-        level: int,
-        beam: int,
-        markov: Markov | None = None,
+    def walk(
+        self, pool: Pool, hidden: Tensor, candidates: Candidates, guide: Guide, beam: int
     ) -> None:
-        here = Candidates(*(part[:, level : level + 1] for part in candidates))
-        expand(pool, self.batch, self.rules.penalties, here, self.to_target, level, beam, markov)
+        for level in range(hidden.shape[1]):
+            self.expand(pool, candidates.row(level), guide, level, beam)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         rows, num_tokens = self.rows, len(aux_hidden_states)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_dflash.spec_decode.buffers import Pool
 from vllm_dflash.spec_decode.kernels.candidates import Candidates
-from vllm_dflash.spec_decode.kernels.expand import Markov
+from vllm_dflash.spec_decode.kernels.expand import Guide, Markov
 from vllm_dflash.spec_decode.proposers.dflash import DFlashProposer
 
 
@@ -31,7 +31,9 @@ class DSparkProposer(DFlashProposer):
         units = torch.eye(embeds.shape[1], dtype=embeds.dtype, device=embeds.device)
         return self.model.markov_bias(units).T.contiguous()
 
-    def walk(self, pool: Pool, hidden: Tensor, candidates: Candidates, beam: int) -> None:
+    def walk(
+        self, pool: Pool, hidden: Tensor, candidates: Candidates, guide: Guide, beam: int
+    ) -> None:
         table = self.model.model.markov_head.markov_w1.weight
         recurrent = getattr(self.model, "has_recurrent_markov_head", False)
         sure, sure_weight = self.confidence(hidden)
@@ -47,7 +49,7 @@ class DSparkProposer(DFlashProposer):
                 markov = Markov(embeds, False, self.unembeds, opinion)
             else:
                 markov = Markov(table, True, self.unembeds, opinion, sure_weight)
-            self.descend(pool, candidates, level, beam, markov)
+            self.expand(pool, candidates.row(level), guide, level, beam, markov)
 
     def confidence(self, hidden: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The head's logit from the hidden state alone, and its weights on the embedding."""

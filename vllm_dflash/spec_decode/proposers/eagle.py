@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Verdict
 from vllm_dflash.spec_decode.kernels.draft_rows import context_rows, level_rows
-from vllm_dflash.spec_decode.kernels.expand import expand
+from vllm_dflash.spec_decode.kernels.expand import Guide
 from vllm_dflash.spec_decode.nodes import Span
 from vllm_dflash.spec_decode.proposers.base import DraftModel, Proposer
 from vllm_dflash.spec_decode.rules import Rules
@@ -37,7 +37,7 @@ class EagleProposer(Proposer):
         )
         return out if isinstance(out, tuple) else (out, out)
 
-    def draft(self, pool: Pool, span: Span) -> None:
+    def draft(self, pool: Pool, span: Span, guide: Guide) -> None:
         if not span.depth:
             return
         rows, batch, num_reqs, beam = self.rows, self.batch, span.num_reqs, span.beam
@@ -50,7 +50,7 @@ class EagleProposer(Proposer):
                 with self.attending(rows.query_start_loc, num_reqs, len(hidden), beam):
                     for_head, for_next = self.forward(hidden)
             candidates = self.candidates(pool, for_head, num_reqs, level)
-            expand(pool, batch, self.rules.penalties, candidates, self.to_target, level, beam)
+            self.expand(pool, candidates, guide, level, beam)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         num_tokens, hidden = len(aux_hidden_states), aux_hidden_states.to(self.drafter.dtype)

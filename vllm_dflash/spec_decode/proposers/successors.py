@@ -1,4 +1,4 @@
-"""Drafts for a target with no drafter, from what the target itself found likely before."""
+"""What the target itself found likely before: drafts with no drafter, and hints beside one."""
 
 import hashlib
 from itertools import count
@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_dflash.compat import triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Tree, Verdict
+from vllm_dflash.spec_decode.kernels.expand import Guide
 from vllm_dflash.spec_decode.kernels.successor_notes import Verified, note_successors
 from vllm_dflash.spec_decode.kernels.successor_table import SuccessorTable
 from vllm_dflash.spec_decode.kernels.successor_trees import grow
@@ -20,8 +21,10 @@ SLOTS_PER_TOKEN = 256  # a step of the widest tree writes up to 192 lines
 
 
 class Successors(DraftSource):
-    def __init__(self, batch: Batch, rules: Rules) -> None:
-        self.batch, self.rules = batch, rules
+    def __init__(self, batch: Batch, rules: Rules, alone: bool) -> None:
+        """Unless `alone`, they serve a drafter, and only in the steps that ask for them."""
+        self.batch, self.rules, self.alone = batch, rules, alone
+        self.noting = batch.successors.new_ones(1) if alone else batch.successors
         wanted = triton.next_power_of_2(batch.all_token_ids.numel() * SLOTS_PER_TOKEN)
         slots = min(wanted, MOST_SLOTS)
         self.table = SuccessorTable.make(batch.vocab_size, slots, batch.max_num_reqs, batch.device)
@@ -37,13 +40,13 @@ class Successors(DraftSource):
         digest = hashlib.blake2b(name, digest_size=8).digest()
         self.table.scopes[req_idx].fill_(int.from_bytes(digest, "little", signed=True))
 
-    def draft(self, pool: Pool, span: Span) -> None:
-        if span.depth:
+    def draft(self, pool: Pool, span: Span, guide: Guide) -> None:
+        if span.depth and self.alone:
             grow(pool, self.batch, self.table, self.rules.penalties, span)
 
     def note(self, rows: Verified, first: int, tree: Tree) -> None:
         """While the target's logits exist, which is only until they are sampled."""
-        note_successors(self.table, rows, first, tree, self.batch)
+        note_successors(self.table, rows, first, tree, self.batch, self.noting)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         """`note` has seen the step."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from vllm_dflash.compat import async_tensor_h2d
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Verdict
-from vllm_dflash.spec_decode.kernels.copy_match import find_matches
+from vllm_dflash.spec_decode.kernels.copy_match import find_matches, make_matches
+from vllm_dflash.spec_decode.kernels.expand import Guide
 from vllm_dflash.spec_decode.kernels.graft import graft_copy, graft_forced
 from vllm_dflash.spec_decode.nodes import Span
 from vllm_dflash.spec_decode.proposers.base import DraftSource
@@ -20,6 +21,7 @@ class CopiedText(DraftSource):
         self.batch = batch
         self.families = torch.zeros(batch.max_num_reqs, dtype=torch.int64, device=batch.device)
         self._families = [0] * batch.max_num_reqs  # spares a launch while no request shares
+        self.matches = make_matches(batch)
 
     def admit(self, req_idx: int, scope: bytes | None) -> None:
         """Requests with one scope copy from each other. None is a scope that no other has."""
@@ -28,8 +30,12 @@ class CopiedText(DraftSource):
             self._families[req_idx] = family
             self.families[req_idx].fill_(family)
 
-    def draft(self, pool: Pool, span: Span) -> None:
-        graft_copy(pool, self.batch, find_matches(self.batch, self.families, span.num_reqs), span)
+    def find(self, num_reqs: int) -> None:
+        """Fill `matches`: before a drafter, which may take them as hints."""
+        find_matches(self.matches, self.batch, self.families, num_reqs)
+
+    def draft(self, pool: Pool, span: Span, guide: Guide) -> None:
+        graft_copy(pool, self.batch, self.matches, span)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         """The text is all that it reads."""
@@ -50,7 +56,7 @@ class ForcedText(DraftSource):
             table[request, 1 : 1 + count] = tokens[:count]
         async_tensor_h2d(table, out=self.tokens)
 
-    def draft(self, pool: Pool, span: Span) -> None:
+    def draft(self, pool: Pool, span: Span, guide: Guide) -> None:
         graft_forced(pool, self.batch, self.tokens, span)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:

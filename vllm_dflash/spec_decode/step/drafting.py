@@ -11,6 +11,9 @@ from vllm_dflash.spec_decode.batch import NO_WINDOW, BatchWriter, Header
 from vllm_dflash.spec_decode.buffers import Pool, Tree, Verdict
 from vllm_dflash.spec_decode.kernels.arrange import arrange
 from vllm_dflash.spec_decode.kernels.calibration import Calibration
+from vllm_dflash.spec_decode.kernels.copy_match import make_matches
+from vllm_dflash.spec_decode.kernels.expand import Guide
+from vllm_dflash.spec_decode.kernels.hints import Hints
 from vllm_dflash.spec_decode.kernels.layout import share_budget
 from vllm_dflash.spec_decode.nodes import NODES, Span, beam_of
 from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Policy
@@ -42,18 +45,26 @@ class Drafting:
         writer: BatchWriter,
         settings: SamplingSettings,
         drafter: DraftSource | None,
+        successors: Successors | None,
     ) -> None:
-        """`drafter` is the source that a plan's depth is for: a model, or else `Successors`."""
+        """A plan's depth is for the `drafter` or, with none, for the `successors`."""
         self.config, self.writer, self.settings = config, writer, settings
-        self.successors = drafter if isinstance(drafter, Successors) else None
+        self.successors = successors
         self.batch = batch = writer.batch
         self.forced = ForcedText(batch, config.reach)
         self.copied = CopiedText(batch) if config.copy else None
-        self.sources: list[DraftSource] = [source for source in (drafter, self.copied) if source]
+        self.sources: list[DraftSource] = [
+            each for each in (drafter, successors, self.copied) if each
+        ]
         self.pool = Pool.make(batch.max_num_reqs, batch.device)
         self.tree = Tree.make(batch.max_num_reqs, batch.device)
         self.verdict = Verdict.make(batch.max_num_reqs, config.reach, batch.device)
         self.calibration = Calibration(batch.device)
+        hints = None
+        if drafter and successors:
+            matches = self.copied.matches if self.copied else make_matches(batch)
+            hints = Hints(successors.table, matches)
+        self.guide = Guide(self.calibration.knobs.logs, hints)
 
     def admit(self, req_idx: int, scope: bytes | None) -> None:
         """A request takes this slot. It may be drafted from the text of others with its scope."""
@@ -83,27 +94,28 @@ class Drafting:
         return async_copy_to_np(self.tree.forecast[: min(num_drafting, FORECAST_REQUESTS)])
 
     def propose(self, num_reqs: int, mode: Mode) -> None:
-        for source in self.sources:
-            source.draft(self.pool, self._span(num_reqs, mode))
         self.calibration.refresh()
+        if self.copied:
+            self.copied.find(num_reqs)
+        for source in self.sources:
+            source.draft(self.pool, self._span(num_reqs, mode), self.guide)
 
     def arrange(self, num_reqs: int, mode: Mode) -> None:
         span = self._span(num_reqs, mode)
-        self.forced.draft(self.pool, span)
+        self.forced.draft(self.pool, span, self.guide)
         arrange(self.tree, self.pool, self.batch, self.calibration.costs, span)
         share_budget(self.tree, self.batch, num_reqs, NODES - 1 if mode.tree else span.reach)
 
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor) -> None:
         """After a step is committed, with the target's hidden states for its rows."""
         num_reqs = min(len(aux_hidden_states), self.batch.max_num_reqs)
-        self.calibration.count(self.batch, self.tree, self.verdict, num_reqs)
+        self.calibration.count(self.batch, self.pool, self.tree, self.verdict, num_reqs)
         for source in self.sources:
             source.learn(aux_hidden_states, query_start_loc, self.verdict)
 
     def weights_changed(self) -> None:
         """The target's or the drafter's: what was learned from the old ones no longer holds."""
-        self.calibration.tries.zero_()
-        self.calibration.hits.zero_()
+        self.calibration.reset()
         for source in self.sources:
             source.weights_changed()
 
@@ -139,6 +151,7 @@ class Drafting:
                 tree=plan.tree,
                 forced=forced,
                 max_model_len=work.max_model_len,
+                successors=plan.successors and self.guide.hints is not None,
             ),
             idx_mapping=idx_mapping,
             num_fixed=work.num_fixed,
