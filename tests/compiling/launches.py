@@ -96,10 +96,22 @@ def capture(model, family, **engine_args):
         )
 
 
+def other_expansions(drafting):
+    """For a drafter with a vocabulary of its own, with hints and without."""
+    from vllm_dflash.spec_decode.kernels.candidates import LISTED, Candidates
+    from vllm_dflash.spec_decode.kernels.expand import Vocabulary, expand
+
+    ids = torch.zeros(1, 2, LISTED, dtype=torch.int32)
+    state = drafting.pool, drafting.batch, drafting.successors.rules.penalties
+    for guide in drafting.guide, drafting.guide._replace(hints=None):
+        expand(*state, Candidates(ids, ids.float()), Vocabulary(ids.long(), ids), guide, 1, 2)
+
+
 def dense():
     from vllm_dflash.spec_decode.kernels.chains import match_chains
 
-    capture(target("qwen3", **VOCAB, **HEADS), "dspark", enable_lora=True, max_loras=2)
+    llm = capture(target("qwen3", **VOCAB, **HEADS), "dspark", enable_lora=True, max_loras=2)
+    other_expansions(worker(llm).model_runner.parts.drafting)
     ids = torch.zeros(2, dtype=torch.int32)
     match_chains(ids.long(), ids, ids, 16)  # the fallback's, outside any graph
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests.engine import distribution, drafts, faults, models, traffic
+from tests.engine import distribution, drafts, faults, hints, models, traffic
 from tests.engine.cases import GRAMMARS
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import (
@@ -61,6 +61,7 @@ def test_dspark_under_auto_with_every_feature(plain):
         drafts.drafts_depend_only_on_the_text,
         (traffic.preempt, plain),
         (traffic.preempt, plain, ("min_tokens", "regex", "schema and rules", "strong penalties")),
+        hints.hints_rescue_a_useless_drafter,
         faults.logprobs_are_for_the_output_alone,
         faults.scheduling_never_walks_the_queue,
     )

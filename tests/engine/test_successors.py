@@ -1,4 +1,4 @@
-"""Drafts from the target's own successors, in engines with no drafter."""
+"""Drafts from the target's own successors, with no drafter and beside one."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.config.configs import log_of
-from tests.engine import models, traffic
+from tests.engine import hints, models, traffic
 from tests.engine.cases import GRAMMARS
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import accepted, chain, following, richest, taking_a_branch, warm, watch
@@ -17,6 +17,7 @@ from tests.hybrids import models as hybrids
 from tests.support import (
     EMULATED,
     assert_matches_transformers,
+    drafter,
     forked,
     generate,
     greedy,
@@ -125,7 +126,7 @@ class Oldest(list):
         return super().pop(0)
 
 
-def first_drafts(llm, *requests):
+def first_drafts(llm, *requests, **plan):
     """Serves these one sample at a time. For each: its first drafts' costs, and if one is a copy.
 
     The prompt holds no favoured token, so a sample that is on its own has only the prior by then.
@@ -146,7 +147,7 @@ def first_drafts(llm, *requests):
         return finish(work, *args)
 
     with (
-        following(llm, chain(llm, copy=True)),
+        following(llm, chain(llm, **{"copy": True} | plan)),
         mock.patch.object(drafting, "finish", record),
         mock.patch.object(drafting, "config", drafting.config._replace(follow_noise=False)),
         mock.patch.object(scheduler(llm), "max_num_active_reqs", 1),
@@ -192,6 +193,36 @@ def test_samples_copy_from_each_other_beside_a_drafter():
         outputs = generate(llm, prompts(9), n=3, temperature=1, seed=0)
     assert_matches_transformers(outputs, greedy=False)
     assert accepted(steps)
+
+
+def hints_keep_to_their_scope(llm):
+    """With no copying, so that only the table can tell a sibling from a stranger."""
+    asked = ("a", PROMPT, None, 2), ("b", PROMPT, None, 1)
+    first, sibling, stranger = first_drafts(llm, *asked, copy=False, successors=True)
+    assert sibling[0] != first[0]
+    assert stranger[0] == pytest.approx(first[0], abs=0 if EMULATED else 100)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["dspark", "dflash", "eagle3"])
+@forked
+def test_hints_beside_each_family_of_drafter(family, plain):
+    mock.patch("vllm_dflash.spec_decode.step.step.LOGITS_CHUNK", 16).start()
+    model = drafter(family, draft_vocab_size=96) if family == "eagle3" else family
+    llm = launch("qwen3", model, spec={"num_speculative_tokens": 3}, **GRAMMARS)
+    assert (table_of(worker(llm)).tokens[: tiny.VOCAB] == -1).all()  # no prior
+    run_checks(llm, hints_keep_to_their_scope, (hints.any_plan_is_exact, plain))
+
+
+@pytest.mark.slow
+@forked
+def test_the_option_turns_hints_off():
+    llm = launch("qwen3", "dspark", options={"successors": False}, graphs=False)
+    with following(llm, chain(llm, successors=True)):
+        assert_matches_transformers(generate(llm, prompts(4), max_tokens=6))
+    drafting = worker(llm).model_runner.parts.drafting
+    assert drafting.successors is None and not drafting.batch.successors
 
 
 @pytest.mark.slow

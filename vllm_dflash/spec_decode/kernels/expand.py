@@ -144,11 +144,12 @@ def _expand(
     surprise = tl.where(surprise < NOTHING, tl.maximum(surprise, 0.0), NOTHING)  # NaN too
     total = tl.minimum(start[:, None] + surprise.to(tl.int32), NOTHING)
     keys = total * (BEAM * LISTED) + lane[:, None] * LISTED + entry[None, :]
-    picked = tl.zeros((BEAM,), tl.int32)
+    # The loop only reads the keys, so they stay in registers.
+    keys = tl.reshape(keys, (BEAM * LISTED,), can_reorder=True)
+    picked, best = tl.zeros((BEAM,), tl.int32), level * 0 - 1
     for i in range(beam):
-        best = tl.min(tl.min(keys, axis=1), axis=0)
+        best = tl.min(tl.where(keys > best, keys, 0x7FFFFFFF))
         picked = tl.where(lane == i, best, picked)
-        keys = tl.where(keys == best, 0x7FFFFFFF, keys)
 
     cost, parent = picked // (BEAM * LISTED), picked // LISTED % BEAM
     real = (lane < beam) & (cost < NOTHING)
