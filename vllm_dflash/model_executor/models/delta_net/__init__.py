@@ -1,5 +1,6 @@
 """Qwen3.5, Qwen3.6 and Qwen3-Next as targets. This module is light: classes load in the worker."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm.logger import init_logger
@@ -60,6 +61,9 @@ def install(config: "VllmConfig") -> None:
         name = model.architecture
         model.model_class_overrides = model.model_class_overrides | {name: _CLASSES[name]}
         patches.forget_model_classes()
+        # vLLM has already inspected the stock class, which does not group its own layers.
+        facts = replace(model._model_info, supports_kv_cache_grouping=True)
+        patches.replace_part(model, "_model_info", facts)
         if cache.use_replayssm:
             logger.info("%s keeps one state a request by itself: ignoring --use-replayssm.", METHOD)
             cache.use_replayssm = False

@@ -7,6 +7,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import (
     MambaStateShapeCalculator,
 )
 
+from vllm_dflash.model_executor.transfer import has_connector
 from vllm_dflash.spec_decode.kernels.delta_pages import MAX_LOG, Sizes
 
 # vLLM grows its blocks until a page fits one, so a long log would make prefix hits coarser.
@@ -15,7 +16,7 @@ LOG_SHARE, MIN_LOG = 1 / 16, 4
 
 def _has_log(config: VllmConfig) -> bool:
     """A cache connector's other end expects vLLM's own page."""
-    return config.kv_transfer_config is None
+    return not has_connector(config)
 
 
 def page_dtypes(config: VllmConfig) -> tuple[torch.dtype, ...]:

@@ -5,12 +5,16 @@ from typing import Any, ClassVar
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.v1.core import kv_cache_planning
+from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.models.delta_net import is_served
+from vllm_dflash.model_executor.models.delta_net.grouping import regrouped
 from vllm_dflash.model_executor.models.delta_net.layer import DeltaNet
 from vllm_dflash.model_executor.models.delta_net.page import page_dtypes, page_shapes
 from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
+from vllm_dflash.model_executor.transfer import has_connector
 
 
 class DeltaNetTarget:
@@ -36,6 +40,15 @@ class DeltaNetTarget:
     @staticmethod
     def get_model_state_cls() -> type[DeltaNetModelState]:
         return DeltaNetModelState
+
+    @classmethod
+    def get_kv_cache_groups(
+        cls, vllm_config: VllmConfig, layer_configs: dict[str, KVCacheLayerConfig]
+    ) -> list[KVCacheGroup]:
+        groups = kv_cache_planning.get_kv_cache_groups(vllm_config, layer_configs)
+        # A cache connector's other end expects vLLM's own groups.
+        free = is_served(vllm_config) and not has_connector(vllm_config)
+        return regrouped(vllm_config, groups) if free else groups
 
     # vLLM sizes its blocks from these two.
 
