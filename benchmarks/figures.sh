@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The benchmarks behind docs/performance.md, sized for one H100.
+# The benchmarks behind docs/performance.md, sized for one H100 unless they say otherwise.
 set -euo pipefail
 here=$(dirname "$0")
 
@@ -7,8 +7,9 @@ usage() {
     cat >&2 <<END
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
-suites: dspark dflash eagle3 acceptance parts random swing long experts edit none requests
-        lora lfm2 invariance. requests also needs schema.json
+suites: headline dspark dflash eagle3 acceptance parts random swing long agents experts edit none
+        requests lora portable fallback gain paths offload lfm2 invariance.
+        headline and requests also need schema.json
 END
     exit 2
 }
@@ -17,8 +18,14 @@ END
 suite=$1
 flags=("${@:2}")
 
+program=(-m vllm_dflash.bench)
+# Without disable_any_whitespace, the rig's target can pad its JSON for ever.
+grammars='{"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": true}}'
+# For an engine that meets at most 32 clients, in a run that goes higher.
+small='{"max_num_seqs": 32, "kv_cache_memory_bytes": 2147483648}'
+
 bench() {
-    python3 -m vllm_dflash.bench "$@" --out "figures/$suite" "${flags[@]}"
+    python3 "${program[@]}" "$@" --out "figures/$suite" "${flags[@]}"
 }
 
 # Later flags override these. A suite's --only leaves out the cells where a stock contender is known
@@ -42,6 +49,27 @@ build)
     python3 "$here/lfm2_shape.py" lfm --tokenizer smol
     python3 "$here/long_prompts.py" smol prompts.jsonl > long.jsonl
     python3 "$here/edit_prompts.py" > edit.jsonl
+    ;;
+headline) # seven engines, which fit an H200 together
+    warm='"temperature": 0.7, "top_p": 0.8, "top_k": 20'
+    usual="$warm, \"clients\": [1, 32, 128]"
+    short='"requests_per_client": 2'
+    rig wide/target wide/dspark --clients 1 8 32 128 256 --passes 2 --min-requests 12 \
+        --engine-args "$grammars" \
+        --traffic 'greedy={"temperature": 0}' \
+        --traffic "sampled={$usual}" \
+        --traffic "penalty={$usual, \"presence_penalty\": 1.5}" \
+        --traffic "no-drafter={$warm, $short, \"clients\": [1, 8, 32], \"fresh\": true}" \
+        --traffic "schema={$usual, $short, \"schema\": \"schema.json\"}" \
+        --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk \
+        ours@none {suffix-corpus,ngram}-fullgraph \
+        --set={stock-7-fullgraph-topk,ours@none,{suffix-corpus,ngram}-fullgraph}="$small" \
+        --only={ours@none,{suffix-corpus,ngram}-fullgraph}=no-drafter \
+        --only ours=greedy,sampled,penalty,schema \
+        --only plain=greedy@128,greedy@256,no-drafter,schema \
+        --only "stock-3-fullgraph-topk=$(printf '%s,' greedy@{8,32,128,256} \
+            {sampled,penalty}@{32,128})schema@1" \
+        --only stock-7-fullgraph-topk=greedy@1,greedy@8,sampled@1,penalty@1
     ;;
 dspark)
     rig wide/target wide/dspark --clients 1 8 32 128 256 \
@@ -87,6 +115,13 @@ long)
         --kv-cache-gb 9 --contenders plain stock-3-fullgraph-topk ours \
         stock-adaptive-topk stock-7-fullgraph-topk
     ;;
+agents) # four engines, which fit an H200 together
+    python3 "$here/stretch.py" wide/target wide/dspark stretched
+    [ -s agents.jsonl ] || python3 "$here/agent_prompts.py" smol prompts.jsonl > agents.jsonl
+    rig stretched/target stretched/dspark --prompts agents.jsonl --prefix-caching --clients 8 \
+        --traffic 'agents={"primed": 8, "requests_per_client": 4}' --kv-cache-gb 15 \
+        --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
+    ;;
 experts) # drops no one, as stock's first pass may wait for a kernel to compile
     rig experts/target experts/dspark --clients 1 8 64 --kv-cache-gb 2 --drop-slower 100 \
         --contenders stock-{3,7}-fullgraph-topk stock-adaptive-topk ours plain ours-ema
@@ -100,10 +135,8 @@ none) # sends each of the rig's 228 prompts once: 44 to warm up, then 92 a pass
         --min-requests 12 --requests-per-client 2 --temperature 0.7 --top-p 0.8 --top-k 20 \
         --kv-cache-gb 2 --contenders plain {ngram,suffix-corpus}-fullgraph ours ours-share
     ;;
-requests) # without disable_any_whitespace, this target can pad its JSON for ever
-    grammars='{"backend": "xgrammar", "disable_any_whitespace": true}'
-    sampled --clients 1 32 128 --kv-cache-gb 5.25 \
-        --engine-args "{\"structured_outputs_config\": $grammars}" \
+requests)
+    sampled --clients 1 32 128 --kv-cache-gb 5.25 --engine-args "$grammars" \
         --traffic 'sampled={}' \
         --traffic 'penalty={"presence_penalty": 1.5}' \
         --traffic 'schema={"schema": "schema.json"}' \
@@ -118,6 +151,39 @@ lora) # vLLM refuses adaptive verification with LoRA
         --lora a=wide/adapters/a --lora b=wide/adapters/b \
         --lora c=wide/adapters/c --lora d=wide/adapters/d \
         --traffic 'lora={"adapters": ["a", "b", "c", "d"]}' \
+        --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
+    ;;
+portable | fallback | gain | paths) # paths is the other three in one set of engines, for an H200
+    useless=ours-trees@dspark-random
+    portable=(ours{,-portable}@dspark)
+    fallback=({ours-fallback,stock-{3,7}-fullgraph-topk}@dspark)
+    gain=(--check-gain ours@dspark "$useless")
+    case $suite in
+    portable) chosen=("${portable[@]}") ;;
+    fallback) chosen=("${fallback[@]}" --clients 1 32) ;;
+    gain) chosen=(ours@dspark "$useless" "${gain[@]}" --clients 1 32) ;;
+    paths) chosen=("${portable[@]}" "${fallback[@]}" "$useless" "${gain[@]}") ;;
+    esac
+    lesser=()
+    for name in "${fallback[@]}" "$useless"; do
+        lesser+=(--set "$name=$small" --only "$name=1,32")
+    done
+    bench wide/target wide/dspark{,-random} --prompts prompts.jsonl --clients 1 32 256 \
+        --min-requests 9 --kv-cache-gb 10.5 --drop-slower 10 "${lesser[@]}" \
+        --contenders "${chosen[@]}"
+    ;;
+offload) # answers are offloaded too, since a tree's K/V moves after it is written
+    gib=$(($(df --output=avail -k /dev/shm | tail -1) / 4 >> 20))
+    if [ "$gib" -lt 1 ]; then
+        echo "figures.sh: the connector needs 1 GiB of /dev/shm for each of four engines" >&2
+        exit 2
+    fi
+    program=("$here/score_reloaded.py" smol)
+    connector='{"kv_transfer_config": {"kv_connector": "OffloadingConnector", "kv_role": "kv_both",
+        "kv_connector_extra_config": {"offload_prompt_only": false,
+        "cpu_bytes_to_use": '$((gib > 1 ? 2 << 30 : 1 << 30))'}}}'
+    rig wide/target wide/dspark --clients 1 32 --kv-cache-gb 2 --prefix-caching \
+        --engine-args "$connector" \
         --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
     ;;
 lfm2)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
-from vllm import LLM, RequestOutput, SamplingParams
+from vllm import LLM, SamplingParams
 
 from vllm_dflash.bench.prompts import read_prompts
 from vllm_dflash.bench.records import Cell, Workload
@@ -23,9 +23,8 @@ MAX_TOKENS = 192
 
 
 @torch.inference_mode()
-def shortfalls(reference: torch.nn.Module, output: RequestOutput) -> torch.Tensor:
+def shortfalls(reference: torch.nn.Module, prompt: list[int], answer: list[int]) -> torch.Tensor:
     """By how much each token of the answer trails the reference's top logit."""
-    prompt, answer = output.prompt_token_ids, list(output.outputs[0].token_ids)
     tokens = torch.tensor(prompt + answer, device=reference.device)
     logits = reference(tokens[None]).logits[0, len(prompt) - 1 : -1]
     return logits.amax(-1) - logits.gather(-1, tokens[len(prompt) :, None])[:, 0]
@@ -64,7 +63,8 @@ def main() -> None:
 
     reference = AutoModelForCausalLM.from_pretrained(args.reference, dtype=torch.float32)
     reference.to(args.device)
-    gaps = torch.cat([shortfalls(reference, output) for output in outputs])
+    answers = [(output.prompt_token_ids, list(output.outputs[0].token_ids)) for output in outputs]
+    gaps = torch.cat([shortfalls(reference, *pair) for pair in answers])
     missed = gaps[gaps > 0]
     print(f"{len(gaps) - len(missed):,} of {len(gaps):,} tokens were the reference's top token.")
     if len(missed):

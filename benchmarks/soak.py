@@ -3,6 +3,7 @@
     python benchmarks/soak.py TARGET [DRAFTER] [-- VLLM SERVE FLAGS...]
     python benchmarks/soak.py TARGET [DRAFTER] --seconds 15 --prompts prompts.jsonl
 
+Adapters from `--lora-modules`, among the server's flags, join the traffic.
 It needs no network beyond 127.0.0.1, and exits with 0 only if every check holds. A run of under a
 minute is a smoke run: it leaves out `vllm bench serve`, and need not preempt or show flat memory.
 """
@@ -139,14 +140,16 @@ class Soak:
                 sys.exit(f"{self.log()[-6000:]}\nThe server did not start: see {self.args.out}")
             with contextlib.suppress(aiohttp.ClientError):
                 async with self.http.get("/v1/models", raise_for_status=True) as reply:
-                    self.model = (await reply.json())["data"][0]
+                    self.model, *others = (await reply.json())["data"]
                     break
             await asyncio.sleep(0.5)
         prompts = [await self.tokenize(prompt) for prompt in self.args.prompts]
         sizes = re.findall(r"KV cache size: ([\d,]+) tokens", self.log())
         cache = sum(int(size.replace(",", "")) for size in sizes)
         print(f"The server is up, with a cache of {cache:,} tokens. Logs: {self.args.out}")
-        return Client(self.http, prompts, self.model["max_model_len"], cache, self.args.seed)
+        adapters = [model["id"] for model in others if model.get("parent")]
+        length = self.model["max_model_len"]
+        return Client(self.http, prompts, adapters, length, cache, self.args.seed)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         if prompt.prompt_token_ids:
@@ -241,6 +244,8 @@ class Soak:
         seen += f"{counts['aborted']} aborted, {counts['tokens']} tokens"
         seen += "".join(f"\n    {n} x {why}" for why, n in failures.most_common(5))
         yield not failures and counts["completed"] > 0, "requests", seen
+        kinds = ("penalty", "schema", "adapter")
+        yield None, "completed with", ", ".join(f"{kind} {counts[kind]}" for kind in kinds)
         if self.full:
             held = self.bench["completed"] > 0 and self.bench["completed"] == self.bench.total()
             yield held, "vllm bench serve", str(dict(self.bench))

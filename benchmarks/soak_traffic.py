@@ -36,6 +36,8 @@ RARE: list[dict[str, Any]] = [
     {"temperature": 0, "echo": True, "logprobs": 1},  # prompt logprobs, which take the fallback
 ]
 ABORTED = 0.15  # the share of requests that hang up
+ADAPTED = 0.3  # the share that name an adapter, in the phases with rare features
+COUNTED = {"presence_penalty": "penalty", "structured_outputs": "schema", "model": "adapter"}
 
 
 class Phase(NamedTuple):
@@ -61,12 +63,13 @@ class Client:
         self,
         http: aiohttp.ClientSession,
         prompts: list[list[int]],
+        adapters: list[str],
         max_len: int,
         cache_tokens: int,
         seed: int,
     ) -> None:
         self.http, self.prompts, self.rng = http, prompts, random.Random(seed)
-        self.max_len, self.cache_tokens = max_len, cache_tokens
+        self.adapters, self.max_len, self.cache_tokens = adapters, max_len, cache_tokens
         self.counts: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
         self.connections: set[asyncio.Task] = set()
@@ -91,6 +94,8 @@ class Client:
     def request(self, rare: bool) -> dict[str, Any]:
         rng = self.rng
         features = rng.choice(RARE if rare and rng.random() < 0.3 else COMMON)
+        if rare and self.adapters and rng.random() < ADAPTED:
+            features = features | {"model": rng.choice(self.adapters)}
         prompt = rng.choice(self.prompts)[-(self.max_len // 2) :]
         length = rng.randint(4, min(256, self.max_len - len(prompt)))
         return features | {"prompt": prompt, "max_tokens": length}
@@ -127,6 +132,7 @@ class Client:
             while abort_after is None or len(chunks) < abort_after:
                 if not (line := await reply.content.readline()):
                     self.counts["tokens"] += check(request, chunks)
+                    self.counts.update(COUNTED[field] for field in COUNTED if field in request)
                     return "completed"
                 if line.startswith(b"data: {"):
                     self.queued.discard(asyncio.current_task())

@@ -18,10 +18,12 @@ class FakeLLMEngine:
     def __init__(self, length, stride=1):
         self.length, self.stride = length, stride
         self.now, self.done, self.batches, self.prompts = 0.0, {}, [], []
+        self.salts = []
 
     def add_request(self, name, prompt, params, lora_request):
         self.done[name] = 0
         self.prompts.append(prompt["prompt_token_ids"])
+        self.salts.append(prompt.get("cache_salt"))
 
     def abort_request(self, names):
         for name in names:
@@ -37,7 +39,8 @@ class FakeLLMEngine:
             self.done[name] = after = min(length, before + self.stride if before else 1)
             answer = SimpleNamespace(token_ids=list(range(before, after)), finish_reason="length")
             finished = after == length
-            outputs.append(SimpleNamespace(request_id=name, outputs=[answer], finished=finished))
+            output = dict(request_id=name, outputs=[answer], finished=finished, num_cached_tokens=0)
+            outputs.append(SimpleNamespace(**output))
             if finished:
                 del self.done[name]
         return outputs

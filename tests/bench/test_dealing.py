@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.bench.fake_engine import FakeLLMEngine
+from vllm_dflash import switch
 from vllm_dflash.bench.dealing import deal
 from vllm_dflash.bench.engine import Engine
 from vllm_dflash.bench.load import Request
 from vllm_dflash.bench.prompts import Prompt
-from vllm_dflash.bench.records import Cell, Contender, Traffic, Workload
+from vllm_dflash.bench.records import Cell, Contender, GainCheck, Traffic, Workload
 
 
 def numbered(count, source=None):
@@ -50,6 +51,29 @@ def test_fresh_prompts_reach_an_engine_once(loads, needed):
     assert fewer == sent[-len(fewer) :]
     with pytest.raises(ValueError, match=f"takes {needed} different .* has {needed - 1};"):
         deal(numbered(needed - 1) * 2, workload)
+
+
+def test_primers_go_first_under_the_same_salt_and_are_not_timed():
+    kinds = {"": Traffic(primed=2, requests_per_client=7)}
+    workload = workload_of((2,), traffic=kinds, prefix_caching=True)
+    engine, sent = started(workload, numbered(16))
+    timing, _ = engine.measure(workload.cells[0])
+    assert sent == [[0, n] for n in range(16)] and timing.requests == 14
+    assert len(set(engine.llm.llm_engine.salts)) == 1
+
+
+def test_the_gain_is_checked_after_the_last_pass(monkeypatch):
+    workload = workload_of((1,))
+    engine, sent = started(workload, numbered(12))
+    engine.contender.checks_gain, switches = True, []
+    monkeypatch.setattr(switch, "speculation", lambda _, on: switches.append((len(sent), on)))
+    engine.llm.get_metrics = lambda: [
+        SimpleNamespace(name=f"vllm:dflash_{name}", value=each * len(sent))
+        for name, each in (("decode_microseconds", 2), ("plain_decode_microseconds", 5))
+    ]
+    first, last = (engine.measure(workload.cells[0], repeat)[0].gain for repeat in (0, 1))
+    assert first == GainCheck(24, 60) and last.switched_off_tokens_per_s > 0
+    assert (last.plain_us, switches) == (60, [(24, False), (36, True)])
 
 
 def test_kinds_of_traffic_have_their_own_files_and_freshness():

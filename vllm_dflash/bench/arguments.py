@@ -104,6 +104,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=JSON",
         help='one more contender, as LLM(...) arguments and optionally "group" and "env"',
     )
+    add(
+        "--set",
+        type=_named_json,
+        action="append",
+        default=[],
+        metavar="NAME=JSON",
+        help="lay these arguments over one contender's",
+    )
+    add(
+        "--check-gain",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="compare these contenders' measured gain with a pass that has speculation off",
+    )
     add("--engine-args", type=_json_object, default={}, metavar="JSON", help="for every LLM(...)")
     add(
         "--only",
@@ -176,7 +191,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=JSON",
         help="a kind of traffic, with cells of its own: request fields, and any of schema, every, "
-        "adapters, clients, cores, prompts and fresh",
+        "adapters, clients, requests_per_client, cores, prompts, fresh and primed",
     )
 
     add = parser.add_argument_group("resources").add_argument

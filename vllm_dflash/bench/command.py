@@ -140,25 +140,33 @@ def _contenders(args: argparse.Namespace, workload: Workload) -> list[Contender]
     shared = lora_arguments(workload.adapters) | args.engine_args
     if workload.prefix_caching:
         shared["enable_prefix_caching"] = True
-    lineup = Lineup(args.target, drafters, most, shared)
+    elif primed := [name for name, kind in workload.traffic.items() if kind.primed]:
+        raise ValueError(f"--traffic {primed[0]}: primed needs --prefix-caching")
+    if args.check_gain:  # the counters need them, and every contender should pay alike
+        shared["disable_log_stats"] = False
+    lineup = Lineup(args.target, drafters, most, shared, dict(args.set))
     contenders = lineup.choose(args.contenders, args.add)
-    # A later --contenders may have left out one that an earlier --only names.
-    chosen = {contender.name for contender in contenders}
-    only = {name: cells for name, cells in args.only if name in chosen or not lineup.knows(name)}
-    _restrict(contenders, only, list(workload.traffic))
+    # A later --contenders may have left out one that an earlier flag names.
+    chosen, only = [contender.name for contender in contenders], dict(args.only)
+    named = {"--only": only, "--set": lineup.changes, "--check-gain": args.check_gain}
+    for flag, names in named.items():
+        if unknown := [name for name in names if name not in chosen and not lineup.knows(name)]:
+            raise ValueError(f"{flag}: {unknown[0]!r} is not one of {', '.join(chosen)}")
+    for contender in contenders:
+        if contender.name in only:
+            _restrict(contender, only[contender.name], list(workload.traffic))
+        contender.checks_gain = contender.name in args.check_gain
+        if contender.checks_gain and contender.kind != "ours":
+            raise ValueError(f"--check-gain: {contender.name} does not run our method")
     return contenders
 
 
-def _restrict(contenders: list[Contender], only: dict[str, list[Any]], kinds: list[str]) -> None:
-    by_name = {contender.name: contender for contender in contenders}
-    for name, cells in only.items():
-        if name not in by_name:
-            raise ValueError(f"--only: {name!r} is not one of {', '.join(by_name)}")
-        named = [traffic_and_load(cell) for cell in cells if isinstance(cell, str)]
-        if unknown := [traffic for traffic, _ in named if traffic not in kinds]:
-            raise ValueError(f"--only: no --traffic is named {unknown[0]!r}")
-        by_name[name].only = [cell for cell in cells if not isinstance(cell, str)]
-        by_name[name].only_traffic = named
+def _restrict(contender: Contender, cells: list[Any], kinds: list[str]) -> None:
+    named = [traffic_and_load(cell) for cell in cells if isinstance(cell, str)]
+    if unknown := [traffic for traffic, _ in named if traffic not in kinds]:
+        raise ValueError(f"--only: no --traffic is named {unknown[0]!r}")
+    contender.only = [cell for cell in cells if not isinstance(cell, str)]
+    contender.only_traffic = named
 
 
 def _stock_drafter(model: str) -> StockDrafter:

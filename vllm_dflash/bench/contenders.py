@@ -1,7 +1,7 @@
 """Turn contenders' names into `LLM(...)` arguments."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -63,6 +63,7 @@ class Lineup:
     drafters: list[StockDrafter]
     max_clients: int
     engine_args: dict[str, Any]
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)  # by contender
 
     def choose(self, names: list[str] | None, added: list[tuple[str, Any]]) -> list[Contender]:
         if len({_group(d.model) for d in self.drafters}) < len(self.drafters):
@@ -163,7 +164,9 @@ class Lineup:
             "enable_prefix_caching": False,  # prompts repeat
             "gpu_memory_utilization": 0.05,  # only a check at start-up, as the KV size is fixed
         }
-        arguments = merge(merge(arguments, self.engine_args), own)
+        arguments = merge(
+            merge(merge(arguments, self.engine_args), own), self.changes.get(name, {})
+        )
         spec = arguments.get("speculative_config") or {}
         if not isinstance(spec, dict):
             raise ValueError(f"contender {name!r}: speculative_config must be an object")

@@ -37,8 +37,8 @@ def deal(prompts: list[Prompt], workload: Workload) -> dict[Cell, list[Prompt]]:
 
 
 def pass_of(cell: Cell, workload: Workload, repeat: int) -> slice:
-    """Where that pass lies in the cell's list."""
-    size = len(Schedule.of(cell, workload).limits)
+    """Where that pass lies in the cell's list, with the requests that prime it."""
+    size = workload.traffic_of(cell).primed + len(Schedule.of(cell, workload).limits)
     first = repeat * size if workload.is_fresh(cell) else 0
     return slice(first, first + size)
 

@@ -19,9 +19,10 @@ from typing import Any
 from vllm_dflash.bench.cores import held_to
 from vllm_dflash.bench.dealing import pass_of, warm_up_of
 from vllm_dflash.bench.description import describe
+from vllm_dflash.bench.gain import counted_us, switched_off
 from vllm_dflash.bench.load import Request, Schedule, drive
 from vllm_dflash.bench.prompts import Prompt
-from vllm_dflash.bench.records import Cell, Contender, Startup, Timing, Workload
+from vllm_dflash.bench.records import Cell, Contender, GainCheck, Startup, Timing, Workload
 
 USUAL_MODEL_LEN = 8192  # a model's full length may not fit the fixed KV cache
 WARM_UP_TOKENS, BRIEF_TOKENS = 24, 8
@@ -103,13 +104,31 @@ class Engine:
         self._speculation()
 
     def measure(self, cell: Cell, repeat: int = 0) -> tuple[Timing, dict[str, Any] | None]:
-        part, cores = pass_of(cell, self.workload, repeat), self.workload.traffic_of(cell).cores
+        timing, account = self._turn(cell, repeat), self._speculation()
+        # Only at the end, or the gain would be measured from the very steps that check it.
+        last = repeat == self.workload.passes - 1
+        if timing.gain and last and not self.workload.is_fresh(cell):
+            with switched_off(self.llm):
+                timing.gain.switched_off_tokens_per_s = self._turn(cell, repeat).tokens_per_s
+            self._speculation()
+        return timing, account
+
+    def _turn(self, cell: Cell, repeat: int) -> Timing:
+        part, traffic = pass_of(cell, self.workload, repeat), self.workload.traffic_of(cell)
         requests = self._isolated(self.requests[cell][part], cell)
-        with held_to(cores):
+        primers, requests = requests[: traffic.primed], requests[traffic.primed :]
+        if primers:
+            self._drive(_shortened(primers, 1), Schedule([max(cell.clients)] * len(primers), 1))
+            self._speculation()
+        before = counted_us(self.llm) if self.contender.checks_gain else None
+        with held_to(traffic.cores):
             timing = self._drive(requests, Schedule.of(cell, self.workload))
+        if before:
+            taken, plain = counted_us(self.llm)
+            timing.gain = GainCheck(taken - before[0], plain - before[1])
         timing.checksums = {part.start + n: value for n, value in timing.checksums.items()}
-        timing.sent = describe(requests, cores)
-        return timing, self._speculation()
+        timing.sent = describe(requests, traffic.cores)
+        return timing
 
     def _isolated(self, requests: list[Request], cell: Cell) -> list[Request]:
         """Fresh prompts need no salt, which would also stop requests from sharing drafts."""

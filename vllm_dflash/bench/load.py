@@ -43,8 +43,8 @@ class Schedule:
     def of(cls, cell: Cell, workload: Workload) -> "Schedule":
         first = cell.clients[0]
         if not cell.swings:
-            requests = max(workload.min_requests, workload.requests_per_client * first)
-            return cls.steady(first, requests)
+            each = workload.traffic_of(cell).requests_per_client or workload.requests_per_client
+            return cls.steady(first, max(workload.min_requests, each * first))
         limits: list[int] = []
         for before, clients in zip((first, *cell.clients), (*cell.clients, first), strict=True):
             requests = max(SWING_MIN_REQUESTS, SWING_REQUESTS_PER_CLIENT * clients)
@@ -61,6 +61,7 @@ class _Answer:
     first: float = 0.0
     last: float = 0.0
     steps: int = 0
+    cached: int = 0
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
 
@@ -93,7 +94,7 @@ def drive(
             answer, delta = running[output.request_id], output.outputs[0]
             if delta.token_ids:
                 if not answer.steps:
-                    answer.first = now
+                    answer.first, answer.cached = now, output.num_cached_tokens or 0
                 answer.last = now
                 answer.steps += 1
                 answer.tokens += delta.token_ids
@@ -132,4 +133,5 @@ def _summarize(answers: list[_Answer], seconds: float, opening: int, peak: int) 
         tokens_per_step=(tokens - len(started)) / decode_steps if decode_steps else None,
         peak_kv_tokens=peak,
         checksums={r.number: zlib.crc32(array("q", r.tokens)) for r in finished if r.greedy},
+        cached_share=sum(r.cached for r in started) / sum(r.prompt_length for r in started),
     )

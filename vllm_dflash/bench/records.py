@@ -46,6 +46,8 @@ class Traffic(msgspec.Struct, frozen=True):
     cores: Count | None = None
     prompts: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # a file of its own
     fresh: bool = False  # no prompt is sent twice
+    primed: Annotated[int, msgspec.Meta(ge=0)] = 0  # prompts that fill the prefix cache, untimed
+    requests_per_client: Count | None = None  # None: the workload's
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -95,11 +97,20 @@ class Contender(msgspec.Struct):
     failure: Failure | None = None
     only_traffic: list[tuple[str, tuple[int, ...]]] = []  # beside `only`; no load means any
     env: dict[str, str] = {}  # only what it adds to the command's own environment
+    checks_gain: bool = False
 
     def runs(self, cell: Cell) -> bool:
         if self.only is None or cell.clients in self.only:
             return True
         return any((cell.traffic, load) in self.only_traffic for load in (cell.clients, ()))
+
+
+class GainCheck(msgspec.Struct):
+    """What our counters of the measured gain added in one pass, and the test of them."""
+
+    decode_us: int
+    plain_us: int
+    switched_off_tokens_per_s: float | None = None  # after a cell's last pass
 
 
 class Timing(msgspec.Struct):
@@ -113,6 +124,8 @@ class Timing(msgspec.Struct):
     peak_kv_tokens: int
     checksums: dict[int, int]  # of each finished request's tokens, by its number; greedy only
     sent: str = ""  # the settings that the requests really carried, in words
+    cached_share: float | None = None  # of the prompts' tokens, which a prefix cache supplied
+    gain: GainCheck | None = None
 
     @property
     def tokens_per_s(self) -> float:

@@ -2,9 +2,12 @@
 
 import re
 import textwrap
+from collections.abc import Callable
 
-from vllm_dflash.bench.records import Contender, Results
+from vllm_dflash.bench.records import Contender, Measurement, Results
 from vllm_dflash.bench.summary import Row, best_stock_for, plain_for, rows_of
+
+Share = Callable[[Measurement], float | None]
 
 CELL_COLUMNS = (
     "Contender|Tokens/s|Min-max (passes)|Over best stock|Over plain|ms/token|p99|First token, ms"
@@ -35,7 +38,10 @@ def render(results: Results) -> str:
     ]
     # Only our engines count captured steps, and files of version 1 have no such count.
     captured = any(m.captured_share is not None for m in results.measurements)
-    columns = CELL_COLUMNS + "|Captured steps" * captured
+    shares: dict[str, Share] = {"Captured steps": lambda m: m.captured_share} if captured else {}
+    if any(m.timing.cached_share for m in results.measurements):
+        shares["Cached prompt"] = lambda m: m.timing.cached_share
+    columns = "|".join([CELL_COLUMNS, *shares])
     for cell in results.workload.cells:
         if rows := rows_of(results, cell):
             parts.append(f"### {_text(str(cell))}")
@@ -43,8 +49,9 @@ def render(results: Results) -> str:
             own, fresh = results.workload.traffic_of(cell).prompts, results.workload.is_fresh(cell)
             origin = f"; from {own}" * bool(own) + "; no prompt sent twice" * fresh
             parts += [f"Requests: {_text(words + origin)}." for words in sent if words]
-            parts.append(_table(columns, [_cell_line(row, rows, captured) for row in rows]))
+            parts.append(_table(columns, [_cell_line(row, rows, shares) for row in rows]))
             parts += filter(None, map(_kv_warning, rows))
+            parts += filter(None, map(_gain_check, rows))
     if started := [_start_line(c) for c in results.contenders if c.startup]:
         parts += ["### Start-up", _table(START_COLUMNS, started)]
     for contender in results.contenders:
@@ -54,7 +61,7 @@ def render(results: Results) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _cell_line(row: Row, rows: list[Row], captured: bool) -> list[str]:
+def _cell_line(row: Row, rows: list[Row], shares: dict[str, Share]) -> list[str]:
     best, plain = best_stock_for(row, rows), plain_for(row, rows)
     return [
         _text(row.contender.name) + " (best stock)" * _is_best(row, rows),
@@ -69,7 +76,7 @@ def _cell_line(row: Row, rows: list[Row], captured: bool) -> list[str]:
         _number(row.share_equal_to(plain) if plain else None, ".0%"),
         _number(row.median(lambda m: m.sm_mhz), ".0f"),
         _number(row.median(lambda m: m.gpu_busy_percent), ".0f", "%"),
-        *([_number(row.median(lambda m: m.captured_share), ".1%")] if captured else []),
+        *(_number(row.median(share), ".1%") for share in shares.values()),
     ]
 
 
@@ -97,6 +104,20 @@ def _kv_warning(row: Row) -> str:
         return ""
     name = _text(row.contender.name)
     return f"{name} had KV cache for {room:,} tokens but needed {peak:,}: raise `--kv-cache-gb`."
+
+
+def _gain_check(row: Row) -> str:
+    checks = [measurement.timing.gain for measurement in row.passes if measurement.timing.gain]
+    if not checks:
+        return ""
+    text, seconds = "unknown", sum(measurement.timing.seconds for measurement in row.passes)
+    if taken := sum(check.decode_us for check in checks):
+        gain = sum(check.plain_us for check in checks) / taken
+        text = f"{gain:.2f}, from {taken / 1e6 / seconds:.0%} of the time"
+    if off := checks[-1].switched_off_tokens_per_s:
+        on = sum(measurement.timing.tokens for measurement in row.passes) / seconds
+        text += f". Switched off it ran at {off:,.0f} tokens/s, so the true gain is {on / off:.2f}"
+    return f"{_text(row.contender.name)}: the measured gain is {text}."
 
 
 def _table(columns: str, lines: list[list[str]]) -> str:
