@@ -42,7 +42,7 @@ def admission_steps(config, step: Step) -> int:
     )
 
 
-def serve(pipe, log, arguments: dict, env: dict[str, str], late: bool) -> None:
+def serve(pipe, log, arguments: dict, steps: list[Step], env: dict[str, str], late: bool) -> None:
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -52,7 +52,7 @@ def serve(pipe, log, arguments: dict, env: dict[str, str], late: bool) -> None:
     try:
         if late:
             wait_before_the_cache(pipe)
-        engine = Engine(arguments)
+        engine = Engine(arguments, steps)
         pipe.send(engine.facts())
         while True:
             pipe.send(engine.measure(*pipe.recv()))
@@ -75,36 +75,44 @@ def wait_before_the_cache(pipe) -> None:
     Executor.initialize_from_config = when_told
 
 
-def dictate_plans() -> type:
+def dictate_plans(steps: list[Step]) -> type:
     """Our policy would turn random drafts off, so every step gets `rows` rows a request."""
     from vllm_dflash.model_executor import runner, scheduler
     from vllm_dflash.spec_decode.policy.fixed import FixedPolicy
     from vllm_dflash.spec_decode.policy.plan import Mode, Plan
 
+    def mode_of(rows: int, deepest: int) -> Mode:
+        return Mode(min(rows - 1, deepest), tree=rows > deepest + 1)
+
     class Dictated(FixedPolicy):
         rows = 1
 
         def modes(self, requests):
-            return [Mode(7), *super().modes(requests)]
+            deepest = self.limits.depth
+            asked = [mode_of(step.rows, deepest) for step in steps if step.clients == requests]
+            return [
+                mode for mode in dict.fromkeys([*asked, *super().modes(requests)]) if mode.depth
+            ]
 
         def plan(self, load):
             return self.fit(None, load)
 
         def fit(self, plan, load):
-            rows, deepest = 1 if load.prefill else self.rows, self.limits.depth
-            return Plan(min(rows - 1, deepest), rows, rows * len(load.requests), rows > deepest + 1)
+            rows = 1 if load.prefill else self.rows
+            depth, tree = mode_of(rows, self.limits.depth)
+            return Plan(depth, rows, rows * len(load.requests), tree)
 
     runner.make_policy = scheduler.make_policy = lambda _, limits: Dictated(limits, None, None)
     return Dictated
 
 
 class Engine:
-    def __init__(self, arguments: dict) -> None:
+    def __init__(self, arguments: dict, steps: list[Step]) -> None:
         began = time.monotonic()
         from vllm import LLM
 
         method = (arguments["speculative_config"] or {}).get("method")
-        self.policy = dictate_plans() if method == "dflash_adaptive" else None
+        self.policy = dictate_plans(steps) if method == "dflash_adaptive" else None
         self.llm = LLM(**arguments)
         self.engine = self.llm.llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler

@@ -77,7 +77,7 @@ class Engine:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         log = out / f"{re.sub(r'[ ,]+', '-', name)}.log"
-        given = theirs, log, engine_arguments(setup, out), setup.env, setup.late
+        given = theirs, log, engine_arguments(setup, out), setup.steps, setup.env, setup.late
         self.process = context.Process(target=step_engine.serve, args=given, daemon=True)
         self.process.start()
         theirs.close()
