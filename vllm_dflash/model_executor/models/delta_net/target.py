@@ -13,6 +13,7 @@ from vllm_dflash.model_executor.models.delta_net import is_served
 from vllm_dflash.model_executor.models.delta_net.grouping import regrouped
 from vllm_dflash.model_executor.models.delta_net.layer import DeltaNet
 from vllm_dflash.model_executor.models.delta_net.page import page_dtypes, page_shapes
+from vllm_dflash.model_executor.models.delta_net.retention import keeping_answers
 from vllm_dflash.model_executor.models.delta_net.state import DeltaNetModelState
 from vllm_dflash.model_executor.transfer import has_connector
 
@@ -47,8 +48,9 @@ class DeltaNetTarget:
     ) -> list[KVCacheGroup]:
         groups = kv_cache_planning.get_kv_cache_groups(vllm_config, layer_configs)
         # A cache connector's other end expects vLLM's own groups.
-        free = is_served(vllm_config) and not has_connector(vllm_config)
-        return regrouped(vllm_config, groups) if free else groups
+        if not is_served(vllm_config) or has_connector(vllm_config):
+            return groups
+        return [keeping_answers(group) for group in regrouped(vllm_config, groups)]
 
     # vLLM sizes its blocks from these two.
 
