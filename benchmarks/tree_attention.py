@@ -1,9 +1,13 @@
 """Microseconds per layer for two ways to attend over a tree, beside FlashAttention on a chain.
 
-    python benchmarks/tree_attention.py
+    python benchmarks/tree_attention.py RESULTS_JSON
 
 `one kernel` is ours alone. `merged` is FlashAttention over the context, then ours over the tree.
 """
+
+import json
+import sys
+from pathlib import Path
 
 import torch
 from vllm.triton_utils import triton
@@ -19,9 +23,9 @@ from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
 LAYERS, PAGE = 12, 16  # a cache for each layer, so that reads miss the L2 as in a model
-SHAPES = [(16, 3, 64), (8, 4, 128)]  # K/V heads, query heads for each, head size
+SHAPES = [(16, 3, 64), (8, 4, 128), (4, 4, 256)]  # K/V heads, query heads for each, head size
 CASES = [(1, 8, 300), (1, 64, 300), (8, 16, 300), (32, 8, 300), (128, 4, 300), (256, 1, 300)]
-CASES += [(1, 8, 768), (32, 4, 768), (1, 32, 7000), (8, 16, 7000)]
+CASES += [(1, 8, 768), (32, 4, 768), (1, 32, 7000), (1, 64, 7000), (8, 16, 7000), (1, 64, 32000)]
 
 
 class Case:
@@ -97,16 +101,19 @@ class Case:
 
 
 def main():
+    path = Path(sys.argv[1])
     torch.set_default_device("cuda")
-    print(
-        "| Heads | Requests | Nodes | Context | One kernel | Merged | Chain |\n" + "|---" * 7 + "|"
-    )
+    results = {"gpu": torch.cuda.get_device_name(), "triton": triton.__version__, "cases": []}
     for heads, group, size in SHAPES:
         for load in CASES:
             case = Case(*load, heads, group, size)
-            times = [f"{case.time(way):.1f}" for way in (case.one_kernel, case.merged, case.chain)]
-            cells = [f"{heads * group}/{heads} x {size}", *map(str, load), *times]
-            print("| " + " | ".join(cells) + " |", flush=True)
+            row = {"heads": f"{heads * group}/{heads} x {size}"}
+            row |= zip(("requests", "nodes", "context"), load, strict=True)
+            for way in case.one_kernel, case.merged, case.chain:
+                row[way.__name__] = round(case.time(way), 1)
+            print(row, flush=True)
+            results["cases"].append(row)
+            path.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":
