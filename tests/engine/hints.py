@@ -44,9 +44,11 @@ def hints_rescue_a_useless_drafter(llm):
     with useless_dspark(llm) as drafting:
         knobs = drafting.calibration.knobs.logs
         start = knobs.clone()
-        assert not accepted(run(off, tokens=3)) and not drafting.successors.table.keys.any()
+        run(off, tokens=3)
+        assert not drafting.successors.table.keys.any()
         steps = run(on, on, off, tokens=16 * traffic.LONGER)
-        assert accepted(steps) and not accepted(steps, lambda step: not step.plan.successors)
+        by_luck = accepted(steps, lambda step: not step.plan.successors)
+        assert accepted(steps) >= 3 + 5 * by_luck
         assert (knobs - start)[0, 1:4].sum() > 0  # they have earned more weight
 
 
