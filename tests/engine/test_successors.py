@@ -216,6 +216,18 @@ def test_hints_beside_each_family_of_drafter(family, plain):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", ["auto", "fixed"])
+@forked
+def test_policies_take_hints_when_asked(policy):
+    llm = launch("qwen3", "dspark", options={"policy": policy, "successors": True})
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=10))
+    assert accepted(steps, lambda step: step.plan.successors and not step.missed_graph)
+    assert table_of(worker(llm)).keys.any()
+
+
+@pytest.mark.slow
 @forked
 def test_the_option_turns_hints_off():
     llm = launch("qwen3", "dspark", options={"successors": False}, graphs=False)

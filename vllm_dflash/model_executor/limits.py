@@ -126,6 +126,10 @@ def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
         most = min(TREE_REQUESTS * scale, room)
         tree_requests = max((n for n in request_sizes if n <= most), default=0)
         tree_tokens = max((n for n in token_sizes if n <= TREE_TOKENS * scale), default=0)
+    # On the emulator, noting would slow every step of an engine that asked for nothing.
+    hinted = settings.hinted and (
+        runner.device.type == "cuda" or settings.options.successors is True
+    )
     return Limits(
         depth=depth,
         block=settings.block,
@@ -139,6 +143,7 @@ def find_limits(runner: GPUModelRunner, settings: Settings) -> Limits:
         tree_tokens=tree_tokens,
         window=settings.depth > 0 and not settings.delegated,
         lagged=settings.delegated,
+        successors=hinted and not fallback,
         portable=portable,
         prompt_pairs=_prompt_pairs(runner) if portable else 0,
     )

@@ -19,6 +19,7 @@ def summary(runner: Runner) -> str:
     if settings.drafter:
         drafter = f"{settings.drafter.family}, {spec.model or runner.model_config.model!r}"
         drafter += ", run by vLLM's own speculator" * settings.delegated
+        drafter += ", helped by successors" * limits.successors
     trees = f"up to {limits.tree_nodes} drafts, for up to {limits.tree_requests} requests at once"
     step = f"captured, up to {max(limits.token_sizes, default=0)} tokens"
     if not limits.token_sizes:

@@ -82,8 +82,8 @@ def warn(settings: Settings) -> None:
     options, drafter = settings.options, settings.drafter
     if drafter is None and not settings.successors and options.tree not in ("auto", 0):
         logger.info("speculator_options.tree is off: copying alone gives one branch.")
-    if drafter and options.successors is True:
-        logger.warning("speculator_options.successors is off: it is for a target with no drafter.")
+    if settings.delegated and options.successors is True:
+        logger.warning("speculator_options.successors is off: vLLM's own speculator drafts.")
     if options.share and not settings.copy:
         logger.warning("speculator_options.share is off, as it needs copying.")
     if drafter and drafter.block and drafter.drafts and settings.depth > drafter.drafts:
