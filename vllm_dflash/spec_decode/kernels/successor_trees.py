@@ -95,7 +95,9 @@ def _grow(
 
         cost, parent = picked // (BEAM * OFFERS), picked // OFFERS % BEAM
         chosen = parent[:, None] == lane[None, :]
-        added = tl.gather(tl.reshape(token, (BEAM * OFFERS,)), picked % (BEAM * OFFERS), 0)
+        # Not `tl.gather`, which takes the wrong element of a reshaped tensor in a single warp.
+        wanted = (picked % (BEAM * OFFERS))[:, None] == tl.reshape(index, (1, BEAM * OFFERS))
+        added = tl.sum(tl.where(wanted, tl.reshape(token, (1, BEAM * OFFERS)), 0), axis=1)
         step = odds_step(tl.exp((_of_parent(start, chosen) - cost) / UNIT))
         bin = bin_of(batch, request, _of_parent(tl.max(grade, axis=1), chosen), step)
         here, real = request * POOL + level * beam + lane, lane < count
