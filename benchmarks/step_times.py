@@ -66,6 +66,7 @@ def engine_arguments(setup: Setup, out: Path) -> dict[str, Any]:
         "kv_cache_memory_bytes": int(setup.cache_gib * GIB),
         "gpu_memory_utilization": 0.04,  # vLLM wants this much free even with the size given
         "compilation_config": graphs,
+        "kernel_config": {"enable_jit_warmup": False},  # the untimed steps compile what is needed
     } | setup.arguments
 
 

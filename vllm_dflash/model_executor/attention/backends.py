@@ -64,6 +64,6 @@ def outruns_backend(layer: Any) -> bool:
         obstacle(layer) is None
         and current_platform.is_cuda()
         and current_platform.is_device_capability(90)
-        and layer.head_size <= 64
+        and layer.head_size <= 128
         and not layer.kv_cache_dtype.startswith("fp8")
     )

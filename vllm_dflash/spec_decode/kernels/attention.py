@@ -155,7 +155,7 @@ def _attend(
             return
         tl.store(arrivals + leader, 0)
         others = partials + leader * PART
-        mixed, top, total = merge(others, HEADS * PART, splits, lane, BLOCK_M, PADDED)
+        mixed, top, total = merge(others, HEADS * PART, splits, BLOCK_M, PADDED)
 
     mixed = normalised(mixed, top, total, sinks, q_head, v_descale, head % V_SCALES)
     tl.store(out + at_out, mixed, mask=live[:, None] & wide)

@@ -12,7 +12,6 @@ from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.kernels.tiles import MAX_SPLITS, Tiles
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-JOINED = tl.constexpr(512)  # values that one program of `_join` makes
 
 
 @triton.jit
@@ -20,31 +19,24 @@ def merge(
     parts: tl.tensor,
     stride: tl.tensor,
     splits: tl.tensor,
-    lane: tl.tensor,
     BLOCK_M: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """These lanes of one tile."""
-    part = tl.arange(0, MAX_SPLITS)[:, None]
+    """A whole tile, while other programs of its launch may still run."""
+    lane, part = tl.arange(0, BLOCK_M), tl.arange(0, MAX_SPLITS)[:, None]
     cells, tail = lane[:, None] * PADDED + tl.arange(0, PADDED)[None, :], BLOCK_M * PADDED + lane
     tails = parts + part * stride + tail[None, :]
     tops = tl.load(tails, part < splits, -1e30, cache_modifier=".cg")
     totals = tl.load(tails + BLOCK_M, part < splits, 0.0, cache_modifier=".cg")
     top = tl.max(tops, axis=0)
-    gains = tl.exp2(tops - top[None, :])
-    if lane.shape[0] * PADDED <= JOINED:  # few enough to have every load in flight at once
-        every = parts + part[:, :, None] * stride + cells[None, :, :]
-        values = tl.load(every, part[:, :, None] < splits, 0.0, cache_modifier=".cg")
-        mixed = tl.sum(values * gains[:, :, None], axis=0)
-    else:
-        mixed = tl.zeros(cells.shape, tl.float32)
-        UNROLL: tl.constexpr = 4 if BLOCK_M * PADDED <= 4096 else 2
-        for first in range(0, splits, UNROLL):
-            for i in tl.static_range(UNROLL):
-                at, there = parts + (first + i) * stride, first + i < splits
-                gain = tl.exp2(tl.load(at + tail, there, -1e30, cache_modifier=".cg") - top)
-                mixed += gain[:, None] * tl.load(at + cells, there, 0.0, cache_modifier=".cg")
-    return mixed, top, tl.sum(totals * gains, axis=0)
+    mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
+    UNROLL: tl.constexpr = 4 if BLOCK_M * PADDED <= 4096 else 2  # loads in flight together
+    for first in range(0, splits, UNROLL):
+        for i in tl.static_range(UNROLL):
+            at, there = parts + (first + i) * stride, first + i < splits
+            gain = tl.exp2(tl.load(at + tail, there, -1e30, cache_modifier=".cg") - top)
+            mixed += gain[:, None] * tl.load(at + cells, there, 0.0, cache_modifier=".cg")
+    return mixed, top, tl.sum(totals * tl.exp2(tops - top[None, :]), axis=0)
 
 
 @triton.jit
@@ -77,14 +69,20 @@ def _join(
         first, last = tl.load(entries + entry * 4), tl.load(entries + entry * 4 + 1)
         leader = entry * HEADS + head
         splits = tl.load(arrivals + leader)
-        if (splits > 1) & (first + job % JOBS * LANES < last):
-            lane, dim = job % JOBS * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
-            parts = partials + leader * PART
-            mixed, top, total = merge(parts, HEADS * PART, splits, lane, BLOCK_M, PADDED)
-            row, q_head = (first + lane) // GROUP, head * GROUP + (first + lane) % GROUP
-            mixed = normalised(mixed, top, total, sinks, q_head, v_descale, head % V_SCALES)
-            at = row[:, None].to(tl.int64) * out_stride + q_head[:, None] * SIZE + dim
-            tl.store(out + at, mixed, mask=(first + lane < last)[:, None] & (dim < SIZE))
+        lane, dim = job % JOBS * LANES + tl.arange(0, LANES), tl.arange(0, PADDED)
+        live, part = (first + lane < last) & (splits > 1), tl.arange(0, MAX_SPLITS)[None, :]
+        # [lanes, parts, values]: a warp takes a lane, and has all its loads in flight at once.
+        parts, there = partials + (leader + part * HEADS) * PART, live[:, None] & (part < splits)
+        tails = parts + BLOCK_M * PADDED + lane[:, None]
+        tops, totals = tl.load(tails, there, -1e30), tl.load(tails + BLOCK_M, there, 0.0)
+        cells = (parts + lane[:, None] * PADDED)[:, :, None] + dim[None, None, :]
+        values, top = tl.load(cells, there[:, :, None], 0.0), tl.max(tops, axis=1)
+        gains = tl.exp2(tops - top[:, None])
+        mixed, total = tl.sum(values * gains[:, :, None], axis=1), tl.sum(totals * gains, axis=1)
+        row, q_head = (first + lane) // GROUP, head * GROUP + (first + lane) % GROUP
+        mixed = normalised(mixed, top, total, sinks, q_head, v_descale, head % V_SCALES)
+        at = row[:, None].to(tl.int64) * out_stride + q_head[:, None] * SIZE + dim[None, :]
+        tl.store(out + at, mixed, mask=live[:, None] & (dim[None, :] < SIZE))
 
 
 def join(
@@ -98,7 +96,7 @@ def join(
     """On the whole card: one program would take as long over large tiles as attention itself."""
     count, block_m, padded = partials.shape
     heads, padded = count // tiles.splittable, padded - 2
-    lanes = min(max(JOINED.value // padded, 1), block_m) if out.is_cuda else block_m
+    lanes = 4 if out.is_cuda else block_m
     _join[(2 * count,)](
         out, out.stride(0), tiles.entries, tiles.arrivals, partials, tiles.splittable, sinks,
         v_descale, heads, out.shape[1] // heads, out.shape[2], padded, block_m, lanes,

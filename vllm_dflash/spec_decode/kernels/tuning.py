@@ -30,8 +30,9 @@ def tuning_for(
         return Tuning(64, min(keys, 64), 256, 4, 3, resident * units, join_apart=True)
     block_m = min(max(triton.next_power_of_2(pairs_each), 16), 32)
     # With one or two warps, a program hardly waits for its own threads.
-    if head_bytes <= 256 and pairs_each <= 32 and pairs > (8 if short else 64) * units:
-        return Tuning(16, 32, 160, head_bytes // 128, 3, (3 if short else 6) * units)
+    warps = head_bytes // 128
+    if warps <= 2 and pairs_each <= 32 and pairs > (8 * warps if short else 64) * units:
+        return Tuning(16, 32, 160, warps, 3, (3 if short else 6) * units)
     if pairs <= 64 * units:  # one wave of programs, so the time is that of the longest
         return Tuning(block_m, keys, keys, 4, 2, 3 * units)
     return Tuning(block_m, min(keys, 64), 256, 4, 3, 6 * units)
