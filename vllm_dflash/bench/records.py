@@ -31,7 +31,7 @@ class Cell(msgspec.Struct, frozen=True):
             words.append(f"temperature {self.temperature:g}" if self.temperature else "greedy")
         if self.temperature != 0 and self.top_p is not None and self.top_p < 1:
             words.append(f"top-p {self.top_p:g}")
-        return ", ".join(filter(None, words))
+        return ", ".join(filter(None, dict.fromkeys(words)))  # its traffic may be named greedy
 
     def __str__(self) -> str:
         noun = "client" if self.clients == (1,) else "clients"
