@@ -2,6 +2,7 @@
 
 The system message and every turn hold questions as background, as a tool's output would be, and
 each turn ends by asking one more. The first turn of each conversation is there to fill the cache.
+Earlier answers are left out, since a small model would imitate a made-up one.
 """
 
 import argparse
@@ -10,8 +11,8 @@ import random
 
 from long_prompts import TEMPLATE, Questions, add_sources
 
-SHORTEST_TURN, ANSWER = 100, "Noted."
-MARGIN = 64  # tokens, for the answer before a turn and the chat template
+SHORTEST_TURN = 100
+MARGIN = 64  # tokens, for the chat template
 
 
 def main() -> None:
@@ -40,7 +41,6 @@ def main() -> None:
         turn = TEMPLATE.format(questions.background(room, question), question)
         chat.append({"role": "user", "content": turn})
         print(json.dumps({"messages": chat}))
-        chat.append({"role": "assistant", "content": ANSWER})
 
 
 if __name__ == "__main__":
