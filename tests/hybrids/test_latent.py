@@ -1,5 +1,7 @@
 """A target with latent attention, DeepSeek-V3's, on the fallback."""
 
+from unittest import mock
+
 import pytest
 
 from tests.config.layouts import inspect_models_in_process
@@ -9,14 +11,16 @@ from tests.support import (
     forked,
     generate,
     prompts,
+    scheduler,
     speculation,
     start,
     tiny,
     worker,
 )
 from tests.support.plans import randomize
+from vllm_dflash.spec_decode.policy.fixed import FixedPolicy
 
-LAYERS = 2
+LAYERS, LENGTH = 2, 128
 # The published head sizes, which the back ends insist on, and one rank's share of the heads.
 LATENT = dict(
     num_hidden_layers=LAYERS,
@@ -69,12 +73,18 @@ def test_chains_of_any_width_match_transformers(proposer):
         block_size=16,
         enable_prefix_caching=True,
         max_num_batched_tokens=64,
+        max_model_len=LENGTH,
     )
     settings = worker(llm).model_runner.settings
     assert settings.delegated == (proposer == "mtp") == (settings.drafter is not None)
 
     inputs = prompts(1, 13, 70)  # the last is read in chunks
     assert_matches_transformers(generate(llm, inputs, max_tokens=12), target)
+    limits = scheduler(llm).limits
+    # Two of these run out of room for drafts, which must not harm the others.
+    ragged = prompts(2, 3, LENGTH - 13, LENGTH - 10, seed=1)
+    with mock.patch.object(scheduler(llm), "speculation", FixedPolicy(limits, None, None)):
+        assert_matches_transformers(generate(llm, ragged, max_tokens=40), target)
     policy, before = randomize(llm), speculation(llm)
     outputs = generate(llm, inputs, max_tokens=24)
     assert_matches_transformers(outputs, target)

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
 from vllm_dflash.model_executor import patches
-from vllm_dflash.model_executor.fallback.step import FallbackStep, trimmed
+from vllm_dflash.model_executor.fallback.step import FallbackStep, shared_width, trimmed
 from vllm_dflash.model_executor.messages import Order
 from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, extend_output, mark
 from vllm_dflash.spec_decode.policy.plan import Limits
@@ -32,7 +32,10 @@ class FallbackRunner(GPUModelRunner):
 
     def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         if self.order is not None:
-            scheduler_output = trimmed(scheduler_output, self.order.plan.width)
+            width = self.order.plan.width
+            if self.model_config.use_mla:
+                width = shared_width(scheduler_output, self.order)
+            scheduler_output = trimmed(scheduler_output, width)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
     def gather_batch_req_state(self, *args: Any) -> Any:

@@ -37,6 +37,16 @@ def trimmed(scheduled: SchedulerOutput, width: int) -> SchedulerOutput:
     )
 
 
+def shared_width(scheduled: SchedulerOutput, order: Order) -> int:
+    """The plan's, or less if some request has fewer drafts, as one near `max_model_len` has.
+
+    Most back ends for latent attention read a request of another width as a prompt. They then take
+    its length from the host, which has yet to hear of the last step's rejected drafts.
+    """
+    counts = scheduled.num_scheduled_tokens
+    return min([order.plan.width, *(counts[req_id] for req_id in order.load.requests)])
+
+
 class FallbackStep:
     def __init__(
         self,
