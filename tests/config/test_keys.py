@@ -29,7 +29,7 @@ def test_every_cache_type_leaves_the_drafter_one_that_our_kernel_reads(build):
     from vllm.config import CacheConfig
     from vllm.config.cache import CacheDType
 
-    from vllm_dflash.model_executor.attention.backends import CACHE_DTYPES
+    from vllm_dflash.model_executor.attention.backend import Backend
     from vllm_dflash.model_executor.config import loading
 
     config = build("qwen3", "eagle3")
@@ -38,7 +38,7 @@ def test_every_cache_type_leaves_the_drafter_one_that_our_kernel_reads(build):
         spec.kv_cache_dtype, config.cache_config = None, CacheConfig(cache_dtype=kind)
         loading.prepare(spec, config, settings_of(config).drafter)
         own[kind] = spec.kv_cache_dtype
-    shared = dict.fromkeys(CACHE_DTYPES)
+    shared = dict.fromkeys(Backend.cache_dtypes)
     assert own == dict.fromkeys(own, "auto") | shared and not settings_of(config).delegated
 
 
