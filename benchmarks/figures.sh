@@ -8,7 +8,7 @@ usage() {
 usage: figures.sh build            in a folder that holds smol/, drafters/ and prompts.jsonl
        figures.sh SUITE [FLAG...]  then in the same folder; the flags go to vllm-dflash bench
 suites: headline dspark dflash eagle3 acceptance parts random swing long agents experts edit none
-        requests lora portable fallback gain paths offload lfm2 invariance.
+        requests lora paths gain offload small lfm2 invariance.
         headline and requests also need schema.json
 END
     exit 2
@@ -153,24 +153,17 @@ lora) # vLLM refuses adaptive verification with LoRA
         --traffic 'lora={"adapters": ["a", "b", "c", "d"]}' \
         --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
     ;;
-portable | fallback | gain | paths) # paths is the other three in one set of engines, for an H200
-    useless=ours-trees@dspark-random
-    portable=(ours{,-portable}@dspark)
-    fallback=({ours-fallback,stock-{3,7}-fullgraph-topk}@dspark)
-    gain=(--check-gain ours@dspark "$useless")
-    case $suite in
-    portable) chosen=("${portable[@]}") ;;
-    fallback) chosen=("${fallback[@]}" --clients 1 32) ;;
-    gain) chosen=(ours@dspark "$useless" "${gain[@]}" --clients 1 32) ;;
-    paths) chosen=("${portable[@]}" "${fallback[@]}" "$useless" "${gain[@]}") ;;
-    esac
-    lesser=()
-    for name in "${fallback[@]}" "$useless"; do
-        lesser+=(--set "$name=$small" --only "$name=1,32")
-    done
-    bench wide/target wide/dspark{,-random} --prompts prompts.jsonl --clients 1 32 256 \
-        --min-requests 9 --kv-cache-gb 10.5 --drop-slower 10 "${lesser[@]}" \
-        --contenders "${chosen[@]}"
+paths) # the default path, the portable one and the fallback; five engines, for an H200
+    rig wide/target wide/dspark --clients 1 8 32 128 256 --min-requests 40 \
+        --contenders stock-7-fullgraph-topk ours ours-portable stock-3-fullgraph-topk ours-fallback \
+        --set={stock-7-fullgraph-topk,ours-fallback}="$small" \
+        --only stock-7-fullgraph-topk=1,8,32 --only stock-3-fullgraph-topk=8,32,128,256 \
+        --only ours-portable=1,32,256 --only ours-fallback=1,32
+    ;;
+gain)
+    both=(ours@dspark ours-trees@dspark-random)
+    bench wide/target wide/dspark{,-random} --prompts prompts.jsonl --clients 1 32 \
+        --min-requests 9 --kv-cache-gb 2 --contenders "${both[@]}" --check-gain "${both[@]}"
     ;;
 offload) # answers are offloaded too, since a tree's K/V moves after it is written
     gib=$(($(df --output=avail -k /dev/shm | tail -1) / 4 >> 20))
@@ -185,6 +178,13 @@ offload) # answers are offloaded too, since a tree's K/V moves after it is writt
     rig wide/target wide/dspark --clients 1 32 --kv-cache-gb 2 --prefix-caching \
         --engine-args "$connector" \
         --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
+    ;;
+small) # read "Tokens/step". A real model with no drafter, which needs smol360/
+    copying='{"speculative_config": {"method": "dflash_adaptive",
+        "speculator_options": {"successors": false}}}'
+    bench smol360 --prompts prompts.jsonl --clients 1 --passes 1 --min-requests 48 \
+        --temperature 0.7 --top-p 0.8 --top-k 20 --presence-penalty 1.5 --kv-cache-gb 0.5 \
+        --contenders ours --add "copying=$copying"
     ;;
 lfm2)
     bench lfm/target lfm/drafter --clients 1 --min-requests 3 --kv-cache-gb 2 --side-by-side 2 \
