@@ -115,7 +115,7 @@ def children(lines, state_row, text, penalty):
     return {token: -math.log(each / sum(mass.values())) for token, each in mass.items()}, grade
 
 
-@pytest.mark.parametrize(("beam", "presence"), [(1, 0), (5, 1.5), (16, 0)])
+@pytest.mark.parametrize(("beam", "presence"), [(1, 0), (2, 1.5), (5, 1.5), (16, 0)])
 def test_growing_is_a_beam_search_over_the_blended_lines(device, beam, presence):
     vocab, depth = 12, 4
     world = World(device, beam, vocab)

@@ -95,9 +95,7 @@ def _grow(
 
         cost, parent = picked // (BEAM * OFFERS), picked // OFFERS % BEAM
         chosen = parent[:, None] == lane[None, :]
-        # Not `tl.gather`, which takes the wrong element of a reshaped tensor in a single warp.
-        wanted = (picked % (BEAM * OFFERS))[:, None] == tl.reshape(index, (1, BEAM * OFFERS))
-        added = tl.sum(tl.where(wanted, tl.reshape(token, (1, BEAM * OFFERS)), 0), axis=1)
+        added = tl.gather(tl.reshape(token, (BEAM * OFFERS,)), picked % (BEAM * OFFERS), 0)
         step = odds_step(tl.exp((_of_parent(start, chosen) - cost) / UNIT))
         bin = bin_of(batch, request, _of_parent(tl.max(grade, axis=1), chosen), step)
         here, real = request * POOL + level * beam + lane, lane < count
@@ -114,7 +112,8 @@ def _grow(
 
 def grow(pool: Pool, batch: Batch, table: SuccessorTable, penalties: Penalties, span: Span) -> None:
     """Fill an empty pool with the `span.beam` likeliest paths of each length, if so many are."""
-    lanes = max(triton.next_power_of_2(span.beam), 2)
+    # With two lanes in one warp, Triton 3.6's code picks the wrong tokens.
+    lanes = max(triton.next_power_of_2(span.beam), 8)
     _grow[(span.num_reqs,)](
-        pool, batch, table, penalties, span.depth, span.beam, lanes, POOL, num_warps=span.warps
+        pool, batch, table, penalties, span.depth, span.beam, lanes, POOL, num_warps=4
     )
