@@ -151,7 +151,7 @@ def spare_table(stats: Any) -> dict[str, int]:
 
 
 def change_class(instance: Any, subclass: type) -> None:
-    """For the layers and attention implementations that vLLM builds with no say of ours."""
+    """For the layers, attention implementations and other parts that vLLM builds by itself."""
     if type(instance) not in subclass.__bases__:
         raise _unknown(type(instance), f"as the base of {subclass.__qualname__}")
     instance.__class__ = subclass

@@ -14,6 +14,7 @@ from vllm.v1.request import Request
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.blocks import BlockManager
 from vllm_dflash.model_executor.grammars import Grammars, mask_threads
 from vllm_dflash.model_executor.messages import ORDER, Order, Reason, ReportedOutput, order_of
 from vllm_dflash.model_executor.reporting import Finished, Reporter, RequestMetrics, graph_stat
@@ -62,6 +63,7 @@ class Scheduler(scheduler.Scheduler):
         self.reporter = Reporter(self.vllm_config, settings, self.collect_stats)
         self.counts_graphs = self.observability_config.cudagraph_metrics
         self.scopes = Scopes(settings.options.share)
+        BlockManager.take_over(self.kv_cache_manager)
         patches.never_pad_prompts(self)
         patches.lend_executor(Scheduler)
         patches.add_switch()
