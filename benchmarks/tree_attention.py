@@ -22,7 +22,7 @@ from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
 from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
 from vllm_dflash.spec_decode.kernels.tuning import tuning_for
 
-LAYERS, PAGE = 12, 16  # a cache for each layer, so that reads miss the L2 as in a model
+LAYERS, PAGE = 12, 64  # a cache for each layer, so that reads miss the L2 as in a model
 SHAPES = [(16, 3, 64), (8, 4, 128), (4, 4, 256)]  # K/V heads, query heads for each, head size
 CASES = [(1, 8, 300), (1, 64, 300), (8, 16, 300), (32, 8, 300), (128, 4, 300), (256, 1, 300)]
 CASES += [(1, 8, 768), (32, 4, 768), (1, 32, 7000), (1, 64, 7000), (8, 16, 7000), (1, 64, 32000)]

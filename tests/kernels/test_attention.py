@@ -136,8 +136,11 @@ def test_rows_carry_on_from_attention_over_their_context(device, programs, promp
     assert_close(out, expected)
 
 
-@pytest.mark.parametrize(("pairs", "pages", "stride"), [(1, 2, 3), (10**6, 1, 1), (10**6, 5, 5)])
-def test_tuned_tiles_read_blocks_of_several_pages(device, pairs, pages, stride):
+@pytest.mark.parametrize(
+    ("pairs", "pages", "stride", "keys"),
+    [(1, 2, 3, None), (10**6, 1, 1, None), (10**6, 5, 5, None), (10**6, 2, 3, PAGE)],
+)
+def test_tuned_tiles_read_blocks_of_several_pages(device, pairs, pages, stride, keys):
     world, size = World(device, pages, max_len=320), 64
     fill_rows(world)
     firsts = torch.randperm(world.table.blocks.numel() // pages, dtype=torch.int32, device=device)
@@ -150,7 +153,8 @@ def test_tuned_tiles_read_blocks_of_several_pages(device, pairs, pages, stride):
     work = Pass(
         world.rows, world.rows.query_start_loc, batch.idx_mapping, batch.num_reqs, 5, len(query)
     )
-    tiles = plan_tiles(work, HEADS, GROUP, tuning_for(pairs, 12, 2 * size, 32, short=True))
+    tuning = tuning_for(pairs, 12, 2 * size, 32, short=True)
+    tiles = plan_tiles(work, HEADS, GROUP, tuning._replace(block_n=keys or tuning.block_n))
     attend(out, query, cache, table, work, tiles, layer)
     expected = reference(world, query, cache, layer, 999)
     assert_close(out, expected)

@@ -90,8 +90,11 @@ def _attend(
 
     # Pages are looked up one step ahead, so that the loads of K and V overlap the products.
     blocks, newest_key = table + req_idx.to(tl.int64) * table_stride, tl.maximum(high - 1, 0)
-    key = tl.minimum(begin * BLOCK_N + tl.arange(0, BLOCK_N), newest_key)
-    coming = tl.load(blocks + key.to(tl.uint32) // BLOCK_SIZE)
+    offset = tl.arange(0, BLOCK_N)
+    looked = 0 if PAGE % BLOCK_N == 0 else offset  # one look-up serves keys that share a page
+    coming = tl.load(
+        blocks + tl.minimum(begin * BLOCK_N + looked, newest_key).to(tl.uint32) // BLOCK_SIZE
+    )
 
     if EARLY:  # up to here, read only what was written before `plan_tiles` returned
         tl.extra.cuda.gdc_wait()
@@ -104,6 +107,7 @@ def _attend(
         scale *= tl.load(q_descale + head % Q_SCALES)
     if k_descale is not None:
         scale *= tl.load(k_descale + head % K_SCALES)
+    gain = SOFTCAP * LOG2_E if SOFTCAP > 0 else scale  # applied last, in one multiply-add
     cache += head.to(tl.int64) * head_stride
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -115,26 +119,28 @@ def _attend(
         total = begun.to(tl.float32)
         mixed = tl.load(out + at_out, begun[:, None] & wide, 0.0).to(tl.float32)
     for at in range(begin * BLOCK_N, end * BLOCK_N, BLOCK_N):
-        key = at + tl.arange(0, BLOCK_N)
+        key = at + offset
         # With signed places or run-time strides, addresses would be half of the loop's work.
         held = (key - low).to(tl.uint32) < (high - low).to(tl.uint32)
         block = coming.to(tl.int64)
-        coming = tl.load(blocks + tl.minimum(key + BLOCK_N, newest_key).to(tl.uint32) // BLOCK_SIZE)
-        within = key.to(tl.uint32) % BLOCK_SIZE
+        following = tl.minimum(at + looked + BLOCK_N, newest_key)
+        coming = tl.load(blocks + following.to(tl.uint32) // BLOCK_SIZE)
+        within = tl.cast(at + looked, tl.uint32) % BLOCK_SIZE
         kv = cache + (within // PAGE).to(tl.int64) * PAGE_STRIDE + within % PAGE * TOKEN_STRIDE
-        kv = (kv + block * (BLOCK_STRIDE // PAGE * PAGE_STRIDE))[:, None]
+        kv += block * (BLOCK_STRIDE // PAGE * PAGE_STRIDE)
+        kv = (kv + (offset - looked) * TOKEN_STRIDE)[:, None]
         k = tl.load(kv + dim[None, :], held[:, None] & wide, 0.0).to(q.dtype)
         v = tl.load(kv + SIZE + dim[None, :], held[:, None] & wide, 0.0).to(q.dtype)
-        score = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        score = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SOFTCAP > 0:
-            score = SOFTCAP * LOG2_E * (2 * tl.sigmoid(score) - 1)
+            score = 2 * tl.sigmoid(score * scale) - 1
         if (at < clear_from) | (at + BLOCK_N > clear_to):
             ahead = key[None, :] - base[:, None]
             seen = (ahead < 0) | ((mask >> (ahead & 63)).to(tl.int32) & 1 != 0)
             seen &= (key[None, :] >= oldest[:, None]) & (key[None, :] < newest[:, None])
             score = tl.where(seen, score, float("-inf"))
-        higher = tl.maximum(top, tl.max(score, axis=1))
-        weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(top - higher)
+        higher = tl.maximum(top, tl.max(score, axis=1) * gain)
+        weight, fade = tl.exp2(score * gain - higher[:, None]), tl.exp2(top - higher)
         total = total * fade + tl.sum(weight, axis=1)
         mixed = tl.dot(weight.to(q.dtype), v, mixed * fade[:, None], input_precision="ieee")
         top = higher
