@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -128,6 +128,7 @@ def parser_for(description: str, engines: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=formatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
+    parser.add_argument("--only", nargs="+", metavar="STEP", help="such as 128x1 or '1x64 at 7000'")
     parser.add_argument("--profile", action="store_true", help="also list each step's kernels")
     # A delta net's log is written out every few steps, so a round's mean counts, not its median.
     parser.add_argument("--steps", type=int, default=66, help="in each round (default: 66)")
@@ -135,8 +136,19 @@ def parser_for(description: str, engines: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def narrowed(setups: dict[str, Setup], only: list[str]) -> dict[str, Setup]:
+    known = {str(step) for setup in setups.values() for step in setup.steps}
+    if unknown := set(only) - known:
+        sys.exit(f"No engine times {sorted(unknown)}. The steps are {sorted(known)}.")
+    kept = {name: [s for s in setup.steps if str(s) in only] for name, setup in setups.items()}
+    return {name: replace(setups[name], steps=steps) for name, steps in kept.items() if steps}
+
+
 def run(args: argparse.Namespace, setups: dict[str, Setup], targets: list[Target]) -> None:
     """Writes `results.json` after each step. Exits with an error if some figure is missing."""
+    if args.only:
+        setups = narrowed(setups, args.only)
+        targets = [target for target in targets if target.figure.removeprefix("ms ") in args.only]
     deadline = time.monotonic() + args.seconds
     engines = [Engine(n, setups[n], args.out, deadline) for n in setups if n in args.engines]
     results = {engine.name: engine.results for engine in engines}
