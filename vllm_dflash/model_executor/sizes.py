@@ -9,7 +9,6 @@ if TYPE_CHECKING:
 
 # A larger step keeps the GPU busy for longer than the host needs to launch it.
 MAX_TOKENS = 2048
-PROMPT_TOKENS = 1024  # room for prompts beside a full batch
 # Piecewise graphs are slow to capture, and a larger step gains little from one.
 SPARE_TOKENS = 32, 64, 128, 192, 256, 320, 384, 512, 640, 768
 
@@ -25,9 +24,7 @@ def ladder(top: int, fineness: int) -> list[int]:
 
 def default_token_sizes(config: "VllmConfig") -> list[int]:
     scheduler = config.scheduler_config
-    decoding = scheduler.max_num_seqs * (config.num_speculative_tokens + 1)
     top = min(
-        decoding + PROMPT_TOKENS,
         max(MAX_TOKENS, 2 * scheduler.max_num_seqs),
         scheduler.max_num_batched_tokens,
         scheduler.max_num_seqs * config.model_config.max_model_len,
