@@ -27,6 +27,7 @@ OPTIONS = {  # each key's default, then its other kinds of value
     "successors": ["auto", True, False],
     "share": [False, True],
     "find_drafter": [True, False],
+    "draft_fp8": ["auto", True, False],
 }
 COMMAND_LINES = {
     "demo": dict(target=None, drafter=None, prompt=None, max_tokens=None),

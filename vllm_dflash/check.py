@@ -72,10 +72,8 @@ def run(args: argparse.Namespace) -> int:
     assert choice is not None
     drafter = choice.drafter
     if drafter is None:
-        _show(
-            "drafter",
-            f"{choice.origin}; text is copied from each request instead",
-        )
+        also = ", and drafted from successors" * bool(getattr(spec, ATTRIBUTE).successors)
+        _show("drafter", f"{choice.origin}; text is copied from each request instead{also}")
     else:
         _show("drafter", f"{choice.model or engine.model} ({choice.origin})")
         for label, value in _facts(drafter):

@@ -30,6 +30,8 @@ def error(copy, wrap=lambda apply: apply):
 @forked
 @pytest.mark.parametrize("kind", ["dspark", "eagle3"])
 def test_the_output_is_exact_and_the_copies_follow_new_weights(kind):
+    from vllm_dflash.model_executor.summary import own_bytes, summary
+
     if EMULATED:
         emulate_fp8()
     llm = launch("qwen3", kind, options={"draft_fp8": True})
@@ -41,6 +43,8 @@ def test_the_output_is_exact_and_the_copies_follow_new_weights(kind):
     copies, model = runner.speculator.fp8_copies, runner.get_draft_model()
     assert {model.lm_head, model.model.layers[0].mlp.down_proj} < {each.layer for each in copies}
     assert all(getattr(layer, "quant_method", 0) not in copies for layer in runner.model.modules())
+    weights = own_bytes(model, runner.model) + sum(each.layer.weight.numel() for each in copies)
+    assert ", in FP8" in summary(runner) and f"{weights / 2**20:,.1f} MiB" in summary(runner)
     with torch.inference_mode():
         assert all(0.001 < error(each) < 0.06 for each in copies)
         if not EMULATED:

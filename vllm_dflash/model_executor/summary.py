@@ -1,12 +1,15 @@
 """The one summary of speculation that start-up prints."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 from vllm.config import set_current_vllm_config
 
 from vllm_dflash.model_executor.limits import capture_obstacle
+from vllm_dflash.model_executor.models.draft_fp8 import Fp8Copy
 from vllm_dflash.model_executor.runner import Runner
+from vllm_dflash.model_executor.speculator import StandIn
 from vllm_dflash.options import METHOD
 
 
@@ -19,6 +22,7 @@ def summary(runner: Runner) -> str:
     if settings.drafter:
         drafter = f"{settings.drafter.family}, {spec.model or runner.model_config.model!r}"
         drafter += ", run by vLLM's own speculator" * settings.delegated
+        drafter += ", in FP8" * bool(_fp8_copies(runner))
         drafter += ", helped by successors" * limits.successors
     trees = f"up to {limits.tree_nodes} drafts, for up to {limits.tree_requests} requests at once"
     step = f"captured, up to {max(limits.token_sizes, default=0)} tokens"
@@ -51,10 +55,16 @@ def _cache_cost(runner: Runner) -> str:
     speculator: Any = runner.speculator
     share = sum(sizes.get(name, 0) for name in speculator.draft_attn_layer_names)
     weights = own_bytes(drafter, runner.get_model())
+    weights += sum(each.weight.nbytes for each in _fp8_copies(runner))
     return (
         f"the drafter's layers take {share / sum(sizes.values()):.0%} of a full-length request's "
         f"share, and its weights {weights / 2**20:,.1f} MiB that the cache could have had"
     )
+
+
+def _fp8_copies(runner: Runner) -> Sequence[Fp8Copy]:
+    speculator = runner.speculator
+    return speculator.fp8_copies if isinstance(speculator, StandIn) else ()
 
 
 def own_bytes(drafter: nn.Module, target: nn.Module) -> int:
