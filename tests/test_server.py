@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import httpx
@@ -43,7 +44,8 @@ def server(tmp_path_factory):
     arranged = ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES") if EMULATED else ()
     env = {name: value for name, value in os.environ.items() if name not in arranged}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
-    env["VLLM_PLUGINS"] = "dflash,dflash_emulator,dflash_switch"
+    installed = entry_points(group="vllm.general_plugins").names  # the variable shuts out the rest
+    env["VLLM_PLUGINS"] = ",".join({*installed, "dflash", "dflash_emulator", "dflash_switch"})
     paths = [declare_routes(tmp_path_factory.mktemp("plugins")), env.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     process = psutil.Popen([EXAMPLES / "serve.sh", target("qwen3"), *flags], env=env)

@@ -2,7 +2,9 @@
 
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import dropwhile, pairwise
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -154,9 +156,21 @@ def test_flashinfers_layers_and_cache_with_stand_ins_for_its_kernels():
     serves_every_kind_of_step(llm, model)
 
 
+def if_installed(backend, package, files):
+    found = find_spec(package)
+    there = found and any(Path(found.origin).parent.glob(files))
+    return pytest.param(backend, marks=pytest.mark.skipif(not there, reason="not installed"))
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(EMULATED, reason="needs a GPU")
-@pytest.mark.parametrize("backend", ["FLASHINFER", "FLASH_ATTN"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        if_installed("FLASHINFER", "flashinfer", "decode.py"),
+        if_installed("FLASH_ATTN", "vllm", "vllm_flash_attn/_vllm_fa2_C*"),
+    ],
+)
 @forked
 def test_flashinfer_and_flash_attention_2(backend):
     with_both_tilings()
