@@ -153,10 +153,10 @@ lora) # vLLM refuses adaptive verification with LoRA
         --traffic 'lora={"adapters": ["a", "b", "c", "d"]}' \
         --contenders plain stock-3-fullgraph-topk ours stock-7-fullgraph-topk
     ;;
-paths) # the default path, the portable one and the fallback; five engines, for an H200
+paths) # the default path, the portable one and the fallback; six engines, for an H200
     rig wide/target wide/dspark --clients 1 8 32 128 256 --min-requests 40 \
-        --contenders stock-7-fullgraph-topk ours ours-portable stock-3-fullgraph-topk ours-fallback \
-        --set={stock-7-fullgraph-topk,ours-fallback}="$small" \
+        --contenders stock-7-fullgraph-topk ours ours-portable stock-3-fullgraph-topk plain \
+        ours-fallback --set={stock-7-fullgraph-topk,ours-fallback}="$small" --only plain=128,256 \
         --only stock-7-fullgraph-topk=1,8,32 --only stock-3-fullgraph-topk=8,32,128,256 \
         --only ours-portable=1,32,256 --only ours-fallback=1,32
     ;;
