@@ -28,12 +28,17 @@ def read(files):
 
 def fitted(card, kernel, args, options):
     """The launch as its caller would make it on this card, or None if it could not."""
-    (backend, arch, _), _ = CARDS[card]
+    from vllm_dflash.spec_decode.kernels.tuning import stages_within
+
+    (backend, arch, _), kib = CARDS[card]
     if "EARLY" in kernel.arg_names and (backend != "cuda" or arch < 90):
         args[kernel.arg_names.index("EARLY")] = False
         del options["launch_pdl"]
-    if kernel.__name__ == "_attend" and backend == "hip":
-        options["num_stages"] = 2
+    if kernel.__name__ == "_attend":
+        named = dict(zip(kernel.arg_names, args, strict=True))
+        tile = named["BLOCK_M"], named["BLOCK_N"], named["PADDED"] * named["out"].element_size()
+        stages = 2 if backend == "hip" else options["num_stages"]
+        options["num_stages"] = stages_within(kib << 10, stages, *tile)
     for at, value in enumerate(args):
         if getattr(value, "dtype", None) == torch.float8_e4m3fn:
             if card == "sm80":  # Triton has no such type there

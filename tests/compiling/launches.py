@@ -62,6 +62,9 @@ def recording(path, tiled=("_attend", "_solve", "_apply", "_write_states")):
     with (
         mock.patch.object(InterpretedFunction, "run", record),
         mock.patch.object(torch.Tensor, "is_cuda", property(is_cuda)),
+        mock.patch(
+            "vllm_dflash.spec_decode.kernels.attention.shared_bytes", lambda device: 1 << 20
+        ),
         mock.patch.multiple(
             type(current_platform),
             supported_dtypes=[torch.bfloat16],
@@ -152,12 +155,12 @@ def attention():
     loads = list(itertools.product((1, 1 << 20), (None, 16, 32)))
     for size, dtype in itertools.product((64, 128, 256), (torch.bfloat16, torch.float8_e4m3fn)):
         query = torch.zeros(16, 8, size, dtype=torch.bfloat16)
-        cache = torch.zeros(4, 2, 16, 2 * size, dtype=dtype)
+        cache = torch.zeros(4, 2, 64, 2 * size, dtype=dtype)
         scale = None if dtype == query.dtype else torch.ones(1)
         layer = attention.Layer(1.0, descales=(None, scale, scale))
         for each in {tuning.tuning_for(*load, 2 * size, UNITS) for load in loads}:
             planned = tiles.plan_tiles(work, 2, 4, each)
-            attention.attend(query, query, cache, PageTable(ids, 16, 16), work, planned, layer)
+            attention.attend(query, query, cache, PageTable(ids, 64, 64), work, planned, layer)
 
 
 def record(source, path):

@@ -12,7 +12,7 @@ from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels import attention
 from vllm_dflash.spec_decode.kernels.attention import Context, Layer, attend
 from vllm_dflash.spec_decode.kernels.tiles import Pass, plan_tiles
-from vllm_dflash.spec_decode.kernels.tuning import Tuning, tuning_for
+from vllm_dflash.spec_decode.kernels.tuning import Tuning, stages_within, tuning_for
 
 pytestmark = pytest.mark.gpu
 HEADS, GROUP, LENGTHS = 2, 3, [64, 1, 9, 0, 23]
@@ -196,3 +196,11 @@ def test_a_card_with_no_early_launch_is_not_told_of_it(device):
     with mock.patch.multiple(attention, _attend=mock.MagicMock(), current_platform=platform):
         attend(query, query, draw(device, 1, HEADS, PAGE, 32), world.table, work, tiles, Layer(1))
         assert "launch_pdl" not in attention._attend[0].call_args.kwargs
+
+
+@pytest.mark.parametrize(("kib", "stages"), [(99, [3, 3, 2]), (163, [3, 3, 3]), (227, [3, 3, 3])])
+def test_only_wide_heads_on_small_cards_give_up_a_stage(kib, stages):
+    """Three stages of heads of 256 compile to 102,656 bytes, and an RTX 4090 has 101,376."""
+    for head_bytes, expected in zip((128, 256, 512), stages, strict=True):
+        tuning = tuning_for(1, None, head_bytes, 100)
+        assert stages_within(kib << 10, tuning.stages, *tuning[:2], head_bytes) == expected

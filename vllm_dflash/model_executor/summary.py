@@ -55,7 +55,7 @@ def _cache_cost(runner: Runner) -> str:
     speculator: Any = runner.speculator
     share = sum(sizes.get(name, 0) for name in speculator.draft_attn_layer_names)
     weights = own_bytes(drafter, runner.get_model())
-    weights += sum(each.weight.nbytes for each in _fp8_copies(runner))
+    weights += sum(copy.weight.nbytes for copy in _fp8_copies(runner))
     return (
         f"the drafter's layers take {share / sum(sizes.values()):.0%} of a full-length request's "
         f"share, and its weights {weights / 2**20:,.1f} MiB that the cache could have had"

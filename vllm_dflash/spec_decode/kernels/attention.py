@@ -14,6 +14,7 @@ from vllm_dflash.compat import current_platform, tl, triton
 from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels.attention_parts import LOG2_E, join, merge, normalised
 from vllm_dflash.spec_decode.kernels.tiles import Pass, Tiles
+from vllm_dflash.spec_decode.kernels.tuning import shared_bytes, stages_within
 
 FAR = tl.constexpr(1 << 30)
 
@@ -188,6 +189,9 @@ def attend(
     early = out.is_cuda and current_platform.is_arch_support_pdl()
     options = {"launch_pdl": True} if early else {}  # Triton's AMD back end rejects the name
     stages = 2 if current_platform.is_rocm() else tuning.stages  # it has 64 KiB of shared memory
+    if out.is_cuda:
+        head_bytes = padded * out.element_size()
+        stages = stages_within(shared_bytes(out.device.index), stages, *tuning[:2], head_bytes)
     _attend[(len(tiles.entries) * heads,)](
         out, out.stride(0), query, *query.stride()[:2], cache, cache.stride(1),
         table.blocks, table.blocks.stride(0), tiles.entries, tiles.arrivals, partials,

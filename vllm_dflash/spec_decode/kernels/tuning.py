@@ -1,5 +1,6 @@
 """Tile sizes for our attention kernel. `benchmarks/tree_attention.py` times them."""
 
+from functools import cache
 from typing import NamedTuple
 
 from vllm_dflash.compat import triton
@@ -36,3 +37,15 @@ def tuning_for(
     if pairs <= 64 * units:  # one wave of programs, so the time is that of the longest
         return Tuning(block_m, keys, keys, 4, 2, 3 * units)
     return Tuning(block_m, min(keys, 64), 256, 4, 3, 6 * units)
+
+
+def stages_within(shared: int, stages: int, block_m: int, block_n: int, head_bytes: int) -> int:
+    """Two, if `shared` bytes cannot hold the queries, their weights and more stages' K and V."""
+    needed = (block_m + 2 * block_n * (stages - 1)) * head_bytes + 4 * block_m * block_n
+    return stages if needed <= shared else 2
+
+
+@cache
+def shared_bytes(device: int) -> int:
+    """The most shared memory that one program may have."""
+    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"]
