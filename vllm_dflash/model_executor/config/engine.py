@@ -51,8 +51,9 @@ def _announce(spec: SpeculativeConfig) -> None:
     for reason in selection.skipped:
         logger.warning("%s: %s", METHOD, reason)
     if choice.drafter is None:
-        sources = "successors and " * bool(settings.successors) + "each request's text"
-        logger.info("%s: drafting from %s; no drafter (%s).", METHOD, sources, choice.origin)
+        line = "%s: copying from each request's text%s; no drafter (%s)."
+        also = ", and drafting from successors" * bool(settings.successors)
+        logger.info(line, METHOD, also, choice.origin)
     else:
         where = f" {choice.model!r}" if choice.model else ""
         logger.info("%s: %s drafter%s (%s).", METHOD, choice.drafter.family, where, choice.origin)
