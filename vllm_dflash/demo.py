@@ -67,7 +67,8 @@ def start(target: str, drafter: str | None) -> "LLM":
     speculation: dict[str, Any] = {"method": "dflash_adaptive", "model": drafter}
     if emulator.enabled() and drafter is None:
         speculation["num_speculative_tokens"] = 3  # on a CPU, no verified token comes free
-        speculation["speculator_options"] = {"successors": False}  # nor is there time for a prior
+        # There `auto` would rightly stop drafting, and a prior would take too long.
+        speculation["speculator_options"] = {"policy": "fixed", "successors": False}
     # An emulated graph keeps all its activations, so a full set of them would take 12 GB.
     few = {"prefill_cudagraph_capture_token_sizes": [1, 2, 4, 16, 64]}
     llm = LLM(
