@@ -153,14 +153,16 @@ def attention():
     rows, ids = Rows.make(4, 16, "cpu"), torch.zeros(4, 16, dtype=torch.int32)
     work = tiles.Pass(rows, rows.query_start_loc, ids[0], ids[0], 4, 16)
     loads = list(itertools.product((1, 1 << 20), (None, 16, 32)))
-    for size, dtype in itertools.product((64, 128, 256), (torch.bfloat16, torch.float8_e4m3fn)):
+    dtypes = torch.bfloat16, torch.float8_e4m3fn
+    # A page of 16 is looked up for each key, and one of 64 once for a block of keys.
+    for size, dtype, page in itertools.product((64, 128, 256), dtypes, (16, 64)):
         query = torch.zeros(16, 8, size, dtype=torch.bfloat16)
-        cache = torch.zeros(4, 2, 64, 2 * size, dtype=dtype)
+        cache = torch.zeros(4, 2, page, 2 * size, dtype=dtype)
         scale = None if dtype == query.dtype else torch.ones(1)
         layer = attention.Layer(1.0, descales=(None, scale, scale))
         for each in {tuning.tuning_for(*load, 2 * size, UNITS) for load in loads}:
             planned = tiles.plan_tiles(work, 2, 4, each)
-            attention.attend(query, query, cache, PageTable(ids, 64, 64), work, planned, layer)
+            attention.attend(query, query, cache, PageTable(ids, page, page), work, planned, layer)
 
 
 def record(source, path):
