@@ -6,11 +6,11 @@ import torch
 from vllm.logger import init_logger
 
 from vllm_dflash import emulator
-from vllm_dflash.model_executor.experts import compile_experts
 from vllm_dflash.model_executor.messages import DraftTree
 from vllm_dflash.model_executor.runner import Runner
 from vllm_dflash.model_executor.summary import summary
 from vllm_dflash.model_executor.tally import Tally
+from vllm_dflash.model_executor.warm_up import compile_large_steps
 
 if TYPE_CHECKING or not emulator.enabled():
     from vllm.v1.worker.gpu_worker import Worker as Base
@@ -27,7 +27,7 @@ class Worker(Base):
         return Runner(self.vllm_config, self.device)
 
     def _compile_or_warm_up_model(self) -> Any:
-        compile_experts(runner := self.model_runner)
+        compile_large_steps(runner := self.model_runner)
         if runner.parts and runner.step:
             runner.parts.prime(runner)
         times = super()._compile_or_warm_up_model()

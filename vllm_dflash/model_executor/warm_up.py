@@ -1,4 +1,4 @@
-"""Compiles a mixture of experts' kernel at start-up, for the steps that are too large for a graph.
+"""Compiles the kernels of experts and adapters at start-up, for steps too large for a graph.
 
 vLLM would compile each variant when a step first needs it, which stalls every request for seconds.
 """
@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 ALIGNMENT = 16  # Triton compiles anew by whether each integer argument is a multiple of this
+LORA_LARGE = 128  # from this many tokens on, vLLM's LoRA kernels take other tiles
 
 
-def variant_sizes(captured: int, most: int, experts: int, per_token: int) -> list[int]:
+def expert_sizes(captured: int, most: int, experts: int, per_token: int) -> list[int]:
     """Token counts above `captured` that between them meet every variant, largest first."""
     # vLLM's tile sizes are tuned at two batch sizes to each doubling.
     tops = {min(captured + ALIGNMENT, most), *ladder(most, 2)}
@@ -25,10 +26,21 @@ def variant_sizes(captured: int, most: int, experts: int, per_token: int) -> lis
     return sorted(set(sizes.values()), reverse=True)
 
 
-def compile_experts(runner: "GPUModelRunner") -> None:
+def adapter_sizes(captured: int, most: int) -> list[int]:
+    """Likewise for LoRA. No large graph has a size that is not a multiple of the alignment."""
+    sizes = range(min(max(captured, LORA_LARGE) + ALIGNMENT, most), captured, -1)
+    variants = {(size >= LORA_LARGE, size % ALIGNMENT == 0): size for size in sizes}
+    return sorted(variants.values(), reverse=True)
+
+
+def compile_large_steps(runner: "GPUModelRunner") -> None:
     config, model = runner.vllm_config, runner.model_config
-    if not (model.is_moe and config.kernel_config.enable_jit_warmup):
+    if not config.kernel_config.enable_jit_warmup:
         return
-    routing = model.get_num_experts(), model.get_num_experts_per_tok()
-    for size in variant_sizes(token_sizes(config)[-1], runner.max_num_tokens, *routing):
+    span, sizes = (token_sizes(config)[-1], runner.max_num_tokens), set()
+    if model.is_moe:
+        sizes.update(expert_sizes(*span, model.get_num_experts(), model.get_num_experts_per_tok()))
+    if runner.lora_config:
+        sizes.update(adapter_sizes(*span))
+    for size in sorted(sizes, reverse=True):
         runner._dummy_run(size, skip_eplb=True)

@@ -1,11 +1,11 @@
-"""A mixture of experts has no kernel left to compile once it serves."""
+"""Experts and adapters have no kernel left to compile once the engine serves."""
 
 import random
 
 import pytest
 
 from tests.support import EMULATED, assert_matches_transformers, forked, generate, prompts, start
-from vllm_dflash.model_executor.experts import variant_sizes
+from vllm_dflash.model_executor.warm_up import adapter_sizes, expert_sizes
 
 TUNED_AT = (256, 512, 1024, 1536, 2048, 3072, 4096)  # the batch sizes in vLLM's tuning files
 
@@ -21,9 +21,25 @@ def test_warm_up_sizes_meet_every_variant(routing):
     rng = random.Random(0)
     for _ in range(8):
         captured, most = 8 * rng.randrange(32, 257), rng.choice([2048, 4096, 5000, 8192, 16384])
-        sizes, served = variant_sizes(captured, most, *routing), range(captured + 1, most + 1)
+        sizes, served = expert_sizes(captured, most, *routing), range(captured + 1, most + 1)
         assert all(size in served for size in sizes) and len(sizes) < 45
         assert {variant(n, *routing) for n in sizes} == {variant(n, *routing) for n in served}
+
+
+def test_warm_up_sizes_meet_every_variant_of_the_adapters_kernels():
+    from vllm.lora.ops.triton_ops.utils import get_lora_op_configs
+
+    def variants(sizes):
+        shrink = dict(op_type="shrink", max_loras=2, hidden_size=2560, rank=16, num_slices=1)
+        return {(*get_lora_op_configs(batch=n, **shrink).values(), n % 16 == 0) for n in sizes}
+
+    rng = random.Random(0)
+    for _ in range(40):
+        captured = rng.choice([8, 32, 120, 127, 128, 250, 2048])
+        most = captured + rng.choice([0, 1, 15, 16, 200])
+        sizes, served = adapter_sizes(captured, most), range(captured + 1, most + 1)
+        assert all(size in served for size in sizes) and len(sizes) <= 4
+        assert variants(sizes) == variants(served)
 
 
 @pytest.mark.gpu
