@@ -21,6 +21,7 @@ from vllm_dflash.model_executor.fallback.graphs import (
     SpareGraphs,
     plan_graphs_per_width,
 )
+from vllm_dflash.model_executor.fallback.memory import LogitsBlock
 from vllm_dflash.model_executor.fallback.runner import FallbackRunner
 from vllm_dflash.model_executor.fallback.sampler import MatchingSampler
 from vllm_dflash.model_executor.fallback.step import FallbackStep
@@ -89,6 +90,7 @@ class Runner(FallbackRunner):
         adapt_builders(self.attn_groups)
         self.limits = limits = find_limits(self, self.settings)
         self.policy = make_policy(self.settings.options, limits)  # asked only what to capture
+        self.logits_block = LogitsBlock(self.vllm_config, self.policy.widths(), self.device)
         if isinstance(self.speculator, DrafterSpeculator):
             self.speculator.cache.bind(self.speculator.attn_groups, self.block_tables)
         if (parts := self.parts) and limits.token_sizes:

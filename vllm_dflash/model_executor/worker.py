@@ -45,6 +45,7 @@ class Worker(Base):
         if not any(pattern.startswith("draft.") for pattern in kept):
             self.model_config.sleep_preserve_parameter_names = [*kept, "draft.*"]
         super().sleep(level)
+        self.model_runner.logits_block.made = False  # sleeping empties torch's cache
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         super().reload_weights(*args, **kwargs)

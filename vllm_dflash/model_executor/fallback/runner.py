@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 
 from vllm_dflash.model_executor import patches
+from vllm_dflash.model_executor.fallback.memory import LogitsBlock
 from vllm_dflash.model_executor.fallback.step import FallbackStep, shared_width, trimmed
 from vllm_dflash.model_executor.messages import Order
 from vllm_dflash.model_executor.output import Measures, PendingOutput, Span, extend_output, mark
@@ -19,6 +20,7 @@ from vllm_dflash.spec_decode.policy.plan import Limits
 
 class FallbackRunner(GPUModelRunner):
     limits: Limits
+    logits_block: LogitsBlock
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -57,8 +59,10 @@ class FallbackRunner(GPUModelRunner):
             self.fallback.show_drafts(batch, scheduler_output.has_structured_output_spec_decode)
         return batch
 
-    def sample(self, *args: Any) -> Any:
-        sampled = super().sample(*args)
+    def sample(self, hidden_states: torch.Tensor, input_batch: InputBatch, *args: Any) -> Any:
+        if self.order is not None:
+            self.logits_block.expect(len(input_batch.logits_indices))
+        sampled = super().sample(hidden_states, input_batch, *args)
         self.marks.append(mark())
         return sampled
 
