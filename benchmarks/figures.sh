@@ -160,10 +160,11 @@ paths) # the default path, the portable one and the fallback; six engines, for a
         --only stock-7-fullgraph-topk=1,8,32 --only stock-3-fullgraph-topk=8,32,128,256 \
         --only ours-portable=1,32,256 --only ours-fallback=1,32
     ;;
-gain)
+gain) # long passes, since the gain is unknown for the first few hundred steps at a load
     both=(ours@dspark ours-trees@dspark-random)
     bench wide/target wide/dspark{,-random} --prompts prompts.jsonl --clients 1 32 \
-        --min-requests 9 --kv-cache-gb 2 --contenders "${both[@]}" --check-gain "${both[@]}"
+        --min-requests 9 --requests-per-client 16 --passes 2 --kv-cache-gb 2 \
+        --contenders "${both[@]}" --check-gain "${both[@]}"
     ;;
 offload) # answers are offloaded too, since a tree's K/V moves after it is written
     gib=$(($(df --output=avail -k /dev/shm | tail -1) / 4 >> 20))
