@@ -14,11 +14,11 @@ from vllm_dflash.options import METHOD
 
 GIB = 2**30
 NOMINAL_CACHE = 256 * GIB  # never allocated: vLLM lays out a cache of this size for us to read
-STEP_TOKENS = 4096
+READ_TOKENS = 4  # of each prompt; see `skip_prompts`
 WARM_UP = 8
 ROUNDS = 3
 PROFILED_STEPS = 11
-KERNELS_SHOWN = 24
+KERNELS_SHOWN = 32
 
 
 class Step(NamedTuple):
@@ -29,16 +29,9 @@ class Step(NamedTuple):
     def __str__(self) -> str:
         return f"{self.clients}x{self.rows} at {self.context}"
 
-    @property
-    def admission_steps(self) -> int:
-        """At most, until every prompt is read. Requests that already decode take some tokens."""
-        room = max(STEP_TOKENS - self.clients * self.rows, STEP_TOKENS // 4)
-        return self.clients * self.context // room * 5 // 4 + WARM_UP
-
     def longest(self, count: int) -> int:
         """A request's length in the end. Random weights may well accept every draft."""
-        steps = self.admission_steps + 2 * WARM_UP + ROUNDS * count + PROFILED_STEPS
-        return self.context + steps * self.rows
+        return self.context + (3 * WARM_UP + max(ROUNDS * count, PROFILED_STEPS)) * self.rows
 
 
 def blocks_per_request(config: Any, cache: Any, tokens: int) -> int:
@@ -77,6 +70,40 @@ def dictate_plans(steps: list[Step]) -> Any:
 
     policy.FixedPolicy = Dictated  # what "policy": "fixed" makes
     return Dictated
+
+
+def skip_prompts(scheduler: Any) -> None:
+    """Admit requests as if a connector had loaded nearly all of their prompts.
+
+    Reading long prompts would take far longer than the steps that are timed.
+    """
+    add, allocate = scheduler.add_request, scheduler.kv_cache_manager.allocate_slots
+
+    def add_as_loaded(request: Any) -> None:
+        request.num_computed_tokens = max(request.num_prompt_tokens - READ_TOKENS, 0)
+        add(request)
+
+    def allocate_loaded(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if request in scheduler.running:
+            return allocate(request, *args, **kwargs)
+        loaded = kwargs["num_external_computed_tokens"] = request.num_computed_tokens
+        request.num_computed_tokens = 0
+        blocks = allocate(request, *args, **kwargs)
+        request.num_computed_tokens = loaded
+        return blocks
+
+    scheduler.add_request = add_as_loaded
+    scheduler.kv_cache_manager.allocate_slots = allocate_loaded
+
+
+def fill_cache(caches: list[Any], recurrent: bool) -> None:
+    """With bytes that make modest numbers in every format, or zeros where a state may lie."""
+    import torch
+
+    storages = {cache.untyped_storage().data_ptr(): cache for cache in caches}
+    for cache in storages.values():
+        raw = cache.new_empty(0, dtype=torch.uint8).set_(cache.untyped_storage())
+        raw.zero_() if recurrent else raw.random_(0x3C, 0x40)
 
 
 class StepEngine:
@@ -122,6 +149,10 @@ class StepEngine:
 
             found = capabilities.loaded(self.runner, self.runner.settings)
             facts |= found.rows() | {"delegation": found.delegation}
+        skip_prompts(self.scheduler)
+        for step in filter(self._runs, steps):  # kernels compile while other engines start
+            self._admit(step)
+            self._dismiss(step)
         return facts
 
     def _ask_for_cache(self) -> None:
@@ -156,16 +187,23 @@ class StepEngine:
     def _blocks(self, config: Any, cache: Any, step: Step) -> int:
         return step.clients * blocks_per_request(config, cache, step.longest(self.count))
 
-    def measure(self, step: Step, profile: bool) -> dict[str, Any]:
+    def _runs(self, step: Step) -> bool:
+        return not self._obstacle(step)
+
+    def _obstacle(self, step: Step) -> str | None:
         config = self.engine.vllm_config
         cache = self.scheduler.kv_cache_config
         if step.clients * blocks_per_request(config, cache, step.context) >= cache.num_blocks:
-            return {"problem": "its requests do not fit the card: lower --layers or --contexts"}
+            return "its requests do not fit the card: lower --layers or --contexts"
         if self.policy:
             limits = self.runner.limits
             if step.rows > limits.depth + 1 and not limits.tree_nodes:
-                return {"problem": "this engine has no trees"}
-            self.policy.rows = step.rows
+                return "this engine has no trees"
+        return None
+
+    def measure(self, step: Step) -> dict[str, Any]:
+        if problem := self._obstacle(step):
+            return {"problem": problem}
         requests = self._admit(step)
         if self.ours:
             self.llm.collective_rpc("speculation_summary")  # forget the steps so far
@@ -178,11 +216,26 @@ class StepEngine:
         found |= self._account(step) if self.ours else self._stock_graph(step)
         if len(self.scheduler.running) < step.clients or any(r.num_preemptions for r in requests):
             found |= {"ms": None, "problem": "some requests did not run throughout"}
-        if profile:
-            found["kernel_us"] = self._kernels()
-        self.engine.abort_request([str(index) for index in range(step.clients)])
-        self._run(2)  # the steps in flight
+        self._dismiss(step)
         return found
+
+    def profile(self, step: Step) -> dict[str, Any]:
+        """Only after the last timing, since the profiler leaves launches slower."""
+        from torch.autograd import DeviceType
+        from torch.profiler import ProfilerActivity, profile
+
+        if not self._runs(step):
+            return {}
+        self._admit(step)
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            self._run(PROFILED_STEPS)
+        self._dismiss(step)
+        times: Counter[str] = Counter()
+        for event in trace.profiler.kineto_results.events():  # far quicker than `key_averages`
+            if event.device_type() == DeviceType.CUDA:
+                times[event.name()[:60]] += event.duration_ns() / 1000 / PROFILED_STEPS
+        shown = {name: round(us, 1) for name, us in times.most_common(KERNELS_SHOWN)}
+        return {"kernel_ms": round(sum(times.values()) / 1000, 3), "kernel_us": shown}
 
     def _account(self, step: Step) -> dict[str, Any]:
         summary = self.llm.collective_rpc("speculation_summary")[0]
@@ -204,6 +257,9 @@ class StepEngine:
         from vllm.sampling_params import RequestOutputKind
 
         model = self.engine.model_config
+        fill_cache(self.runner.kv_caches, model.is_hybrid)
+        if self.policy:
+            self.policy.rows = step.rows
         rng = random.Random(0)
         params = SamplingParams(
             temperature=0,
@@ -216,13 +272,12 @@ class StepEngine:
         for index in range(step.clients):
             prompt = {"prompt_token_ids": rng.choices(ordinary, k=step.context)}
             self.engine.add_request(str(index), prompt, params)
-        for _ in range(step.admission_steps):
-            self._run(1)
-            reading = any(request.is_prefill_chunk for request in self.scheduler.running)
-            if not (reading or self.scheduler.waiting):
-                break
-        self._run(WARM_UP)
+        self._run(2 * WARM_UP)
         return list(self.scheduler.running)
+
+    def _dismiss(self, step: Step) -> None:
+        self.engine.abort_request([str(index) for index in range(step.clients)])
+        self._run(2)  # the steps in flight
 
     def _run(self, count: int) -> float:
         """Milliseconds a step. One is in flight at the start and at the end, so those cancel."""
@@ -231,16 +286,6 @@ class StepEngine:
         for _ in range(count):
             self.engine.step()
         return (time.perf_counter() - began) / count * 1e3
-
-    def _kernels(self) -> dict[str, float]:
-        from torch.profiler import ProfilerActivity, profile
-
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            self._run(PROFILED_STEPS)
-        times: Counter[str] = Counter()
-        for event in trace.key_averages():
-            times[event.key[:60]] += event.self_device_time_total / PROFILED_STEPS
-        return {name: round(us, 1) for name, us in times.most_common(KERNELS_SHOWN)}
 
 
 if __name__ == "__main__":

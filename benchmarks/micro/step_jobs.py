@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import shrink
-from step_engine import NOMINAL_CACHE, STEP_TOKENS, Step
+from step_engine import NOMINAL_CACHE, READ_TOKENS, Step
 
 from vllm_dflash.bench.running.contenders import merge
 from vllm_dflash.bench.workload.prompts import read_text
@@ -105,6 +105,8 @@ def _write_configs(pair: Path, out: Path, args: argparse.Namespace) -> dict[str,
 def _steps(kind: str, spec: dict[str, Any] | None, args: argparse.Namespace) -> list[Step]:
     rows = 1 + spec["num_speculative_tokens"] if spec and kind != "plain" else 1
     steps = [Step(clients, rows, context) for context in args.contexts for clients in args.clients]
+    if args.off and spec and kind == "plain":  # only beside our step with drafting off
+        steps = []
     if args.tree and spec and kind == "ours":
         steps += [Step(min(args.clients), 1 + args.tree, context) for context in args.contexts]
     if args.off and kind != "stock":
@@ -129,7 +131,7 @@ def _timed(
         "speculative_config": _spec(kind, spec, ours),
         "max_model_len": max(step.longest(args.steps) for step in steps),
         "max_num_seqs": clients[-1],
-        "max_num_batched_tokens": STEP_TOKENS,
+        "max_num_batched_tokens": max(512, 2 * tokens[-1], READ_TOKENS * clients[-1]),
         "enable_prefix_caching": False,
         # For a shorter start: graphs of the timed steps only, and kernels compile when first used.
         "compilation_config": {

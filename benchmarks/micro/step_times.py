@@ -15,6 +15,7 @@ import shlex
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from vllm_dflash.bench.running.process import EngineFailure, EngineProcess
 from vllm_dflash.bench.running.tournament import OUT_OF_MEMORY, OutOfTime
 
 MEASURES = ("steps", "cold", "capacity")
-HEADROOM_GIB = 4  # for an engine's graphs and activations, once it has its cache
+HEADROOM_GIB = 2  # for an engine's graphs and activations, once it has its cache
 
 
 def add_pair_flags(parser: argparse.ArgumentParser) -> None:
@@ -125,9 +126,9 @@ class Run:
         return wave
 
     def _time(self, job: Job) -> None:
-        for step in job.steps if job.measure == "steps" else ():
-            engine = self.live[job.name]
-            engine.ask("measure", step, job.profile, patience=self.args.stall_timeout)
+        methods = ("measure", "profile") if job.profile else ("measure",)
+        for method, step in product(methods, job.steps if job.measure == "steps" else ()):
+            self.live[job.name].ask(method, step, patience=self.args.stall_timeout)
             if not self._hear([job], under=str(step)):
                 return
 
@@ -147,7 +148,7 @@ class Run:
                     pending.append(job)
                     continue
                 if under:
-                    job.results.setdefault("steps", {})[under] = engine.reply
+                    job.results.setdefault("steps", {}).setdefault(under, {}).update(engine.reply)
                 else:
                     job.results |= engine.reply
                 brief = {k: v for k, v in engine.reply.items() if not isinstance(v, list | dict)}
