@@ -87,3 +87,9 @@ def test_a_loss_or_a_failure_is_said_first():
     mixed.contenders[-1].failure = Failure("", "")
     assert opening(mixed) == ["## Verdict: do not switch, as ours failed"]
     assert opening(run(plain=(1, 1), stock=(2, 2))) == []
+
+
+def test_the_gain_over_plain_decoding_lists_only_the_loads_at_which_it_ran():
+    results = run(plain=(100, 1000), stock=(200, 1200), ours=(400, 1800))
+    del results.measurements[0]
+    assert "- Tokens/s over plain (greedy): 1.80× at 32 clients." in opening(results)

@@ -37,7 +37,8 @@ def verdict(results: Results) -> list[str]:
     decision, choice = _decide(cells)
     lines = _gains(cells, "best stock", lambda c: c.best)
     if any(c.today is not c.best for c in cells):
-        lines += _gains(cells, _names([c.today for c in cells]), lambda c: c.today)
+        known = [c for c in cells if c.today.contender.current or c.today.contender.kind == "plain"]
+        lines += _gains(known, _names([c.today for c in known]), lambda c: c.today)
     lines += [_latency(cells), _cache_cost(subject, cells[0].today.contender)]
     if subject.startup and subject.startup.drafter:
         drafters = [
