@@ -1,5 +1,7 @@
 """Copying beside vLLM's own speculator, for drafters that no proposer of ours runs."""
 
+from unittest import mock
+
 import pytest
 
 from tests.engine import traffic
@@ -20,6 +22,20 @@ def copies_outrun_the_drafter(llm):
     assert list(output.outputs[0].token_ids) == [40] * 40
     assert max(n for step in steps for n in step.accepted) > limits.depth
     assert not any(step.captured for step in steps)
+
+
+def a_copys_rows_fit_the_drafters_graph(llm):
+    speculator = worker(llm).model_runner.speculator
+    if not hasattr(speculator, "_precompute_context_kv"):  # only block drafters store a context
+        return
+    widest = chain(llm, width=warm(llm).max_draft_len + 1, copy=True)
+    store = speculator._precompute_context_kv
+    with (
+        following(llm, widest),
+        mock.patch.object(speculator, "_precompute_context_kv", wraps=store) as outside_graphs,
+    ):
+        assert_matches_transformers(generate(llm, prompts(4), max_tokens=12))
+    assert outside_graphs.call_count <= 1  # for the prompt
 
 
 def the_drafter_still_drafts(llm):
@@ -62,6 +78,7 @@ def test_a_copy_replaces_or_extends_the_speculators_drafts(drafter, is_async, pl
         llm,
         auto_copies,
         copies_outrun_the_drafter,
+        a_copys_rows_fit_the_drafters_graph,
         the_drafter_still_drafts,
         (any_plan_samples_as_plain_decoding, plain),
         traffic.reach_max_model_len,

@@ -26,12 +26,15 @@ if TYPE_CHECKING:
 else:
     Stock = object
 
+CHEAP_CONTEXT_ROWS = 512  # up to which storing them costs little more than reading the weights
+
 
 class Delegated(Stock):
     """Mixed in ahead of one of vLLM's speculators."""
 
     chains: Tensor  # the runner's drafts by `req_idx`, with room for a copy
     depth: int
+    widest: int  # the most rows that a request verifies
     listener: Listener | None = None
 
     def make_proposer(self, batch: Batch, rules: Rules) -> DraftSource:
@@ -39,6 +42,14 @@ class Delegated(Stock):
 
     def aux_hidden_size(self, target: nn.Module, hidden_size: int) -> int:
         return 0  # the speculator gets them from vLLM
+
+    def _num_graph_context_tokens(self, num_reqs: int) -> int:
+        """A block drafter's graph stores this many of the target's rows in the drafter's cache.
+
+        vLLM counts none for a copy, and launches the rest one kernel at a time.
+        """
+        with_copies = min(num_reqs * self.widest, CHEAP_CONTEXT_ROWS, self.max_num_tokens)
+        return max(super()._num_graph_context_tokens(num_reqs), with_copies)
 
     def capture(self) -> None:
         super().capture()
@@ -86,7 +97,8 @@ class DelegatedFactory(BaseSpeculator):
         config = _without_copies(vllm_config)
         name = config.speculative_config.speculator_config.speculator_class
         stock = resolve_obj_by_qualname(name)
-        speculator = type(stock.__name__, (Delegated, stock), {})(config, device)
+        members = {"widest": vllm_config.num_speculative_tokens + 1}  # its `__init__` needs that
+        speculator = type(stock.__name__, (Delegated, stock), members)(config, device)
         speculator.chains = req_states.draft_tokens
         speculator.depth = config.num_speculative_tokens
         return speculator

@@ -52,6 +52,8 @@ class Menu:
         if not limits.block:
             chains = {width - 1 for width in self.given} or chains | {1}
             trees = {round(depth * share) for share in (0.45, 0.7, 1)}
+        elif limits.delegated:  # vLLM's speculator drafts the whole block or nothing
+            chains = {depth}
         self.chain_depths = sorted({min(d, depth) for d in chains} - {0}) if self.speculates else []
         self.tree_depths = sorted(trees - {0}) if self.tree_nodes else []
 
