@@ -34,8 +34,9 @@ def a_copys_rows_fit_the_drafters_graph(llm):
         following(llm, widest),
         mock.patch.object(speculator, "_precompute_context_kv", wraps=store) as outside_graphs,
     ):
-        assert_matches_transformers(generate(llm, prompts(4), max_tokens=12))
-    assert outside_graphs.call_count <= 1  # for the prompt
+        # One request's rows would fit anyway, as its graph is padded to four requests.
+        assert_matches_transformers(generate(llm, prompts(4, 5), max_tokens=12))
+    assert not outside_graphs.called
 
 
 def the_drafter_still_drafts(llm):
@@ -44,6 +45,14 @@ def the_drafter_still_drafts(llm):
     with following(llm, chain(llm)) as steps:
         assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=12))
     assert accepted(steps)
+
+
+def a_lone_prompt_is_drafted_for_at_once(llm):
+    """Or its first step would verify what the request before it left behind."""
+    with following(llm, chain(llm)) as steps:
+        for _ in range(2):
+            assert_matches_transformers(generate(llm, prompts(9), max_tokens=6))
+    assert [step.plan.depth for step in steps if step.prefill][-1] == warm(llm).depth
 
 
 def any_plan_samples_as_plain_decoding(llm, plain):
@@ -80,6 +89,7 @@ def test_a_copy_replaces_or_extends_the_speculators_drafts(drafter, is_async, pl
         copies_outrun_the_drafter,
         a_copys_rows_fit_the_drafters_graph,
         the_drafter_still_drafts,
+        a_lone_prompt_is_drafted_for_at_once,
         (any_plan_samples_as_plain_decoding, plain),
         traffic.reach_max_model_len,
     )

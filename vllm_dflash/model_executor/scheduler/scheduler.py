@@ -50,6 +50,7 @@ class Scheduler(scheduler.Scheduler):
     # From the first step on.
     limits: Limits
     speculation: Policy
+    last_depth: int  # of the last step that decoded
 
     def __new__(cls, vllm_config: "VllmConfig", *args: Any, **kwargs: Any) -> "Scheduler":
         # vLLM settles `async_scheduling` only after the scheduler's class has to be named.
@@ -112,6 +113,7 @@ class Scheduler(scheduler.Scheduler):
     def _start(self) -> None:
         """Not in `__init__`, which has no executor yet."""
         self.limits = self.executor.collective_rpc("speculation_limits")[0]
+        self.last_depth = self.limits.depth
         self.speculation = make_policy(self.settings.options, self.limits)
         if meter := self.reporter.meter:
             self.speculation = TimedPolicy(self.speculation, meter)
@@ -177,6 +179,11 @@ class Scheduler(scheduler.Scheduler):
             plan = within_max_rows(self.speculation.fit(self.plan, load), limits, load)
         else:
             plan = Plan(rows=len(self.decoding), window=self.plan.window, backend=self.plan.backend)
+        if self.decoding:
+            self.last_depth = plan.depth
+        elif limits.delegated and self.speculates:
+            # vLLM's speculator drafts a step ahead, here for the first step that decodes.
+            plan = replace(plan, depth=self.last_depth)
         if reason is None and plan.backend:
             reason = Reason.FASTER_BACKEND
             load = replace(load, uniform=True)
