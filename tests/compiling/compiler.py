@@ -19,6 +19,7 @@ CARDS = {
     "sm120": (("cuda", 120, 32), 99),
     "gfx942": (("hip", "gfx942", 64), 64),
 }
+HOPPER_ONLY = {"_score"}  # sparse attention takes the fallback on the others
 
 
 def read(files):
@@ -61,7 +62,7 @@ def main(card, *files):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    launches = read(files)
+    launches = [each for each in read(files) if card == "sm90" or each[1] not in HOPPER_ONLY]
     kernels = [getattr(importlib.import_module(module), name) for module, name, *_ in launches]
     triton.runtime.driver.set_active(
         SimpleNamespace(

@@ -99,11 +99,11 @@ def test_rows_that_see_nothing_leave_the_others_right(device):
     assert out.isfinite().all()
 
 
-@pytest.mark.parametrize(("heads", "block"), [(4, 64), (64, 128)])
+@pytest.mark.parametrize(("heads", "block"), [(4, 64), (32, 64), (64, 128)])
 def test_an_indexer_scores_only_the_keys_that_a_row_sees(device, heads, block):
     world = World(device, heads, max_len=256)
     fill_rows(world)
-    rows, chosen = world.rows, [3, 40, 63, 64, 80, 96]  # of two trees and a prompt
+    rows = world.rows
     rows.request[: sum(LENGTHS)] = torch.arange(5).repeat_interleave(torch.tensor(LENGTHS))
     blocks = torch.randperm(ROWS * 256 // block, dtype=torch.int32, device=device).view(ROWS, -1)
     cache = IndexerCache.of(torch.zeros(ROWS * 4, 64, 132, dtype=torch.uint8, device=device))
@@ -116,15 +116,21 @@ def test_an_indexer_scores_only_the_keys_that_a_row_sees(device, heads, block):
     offered = torch.arange(256, dtype=torch.int32, device=device).repeat(len(query), 1)
     drop_unseen(offered, rows)
 
-    for row in chosen:
-        scores = torch.empty(1, 256, device=device)
-        length = int(score_keys(scores, row, query, weights, cache, table, rows, mapping))
+    # In two parts, so that the rows which are scored together start anywhere in a request.
+    scores = torch.full((len(query), 256), torch.nan, device=device)
+    state = query, weights, cache, table, rows, mapping
+    lengths = torch.cat([score_keys(scores[:37], 0, *state), score_keys(scores[37:], 37, *state)])
+    rounding = 0.01 if device == "cpu" else 0.2  # Hopper sums FP8 products in fewer bits
+
+    for row, length in enumerate(lengths[:, 0].tolist()):
         base, mask = int(rows.base[row]), int(rows.mask[row])
         seen = [*range(base), *(base + i for i in range(64) if mask >> i & 1)]
-        assert length == seen[-1] + 1
-        assert scores[0, :length].isfinite().nonzero()[:, 0].tolist() == seen
         assert offered[row][offered[row] >= 0].tolist() == seen
+        assert length == rows.cache_pos[row] + 1
+        seen = [key for key in seen if key < length]  # no drafter with an indexer looks ahead
+        assert scores[row].isfinite().nonzero()[:, 0].tolist() == seen
+        assert not scores[row, :length].isnan().any()
         own = blocks[mapping[rows.request[row]]].long()
         k = (keys.float() * scales).view(-1, block, 128)[own].flatten(0, 1)[seen]
         expected = (k @ query[row].float().T).relu() @ weights[row]
-        torch.testing.assert_close(scores[0, seen], expected, atol=0.01, rtol=1e-3)
+        torch.testing.assert_close(scores[row, seen], expected, atol=rounding, rtol=1e-3)

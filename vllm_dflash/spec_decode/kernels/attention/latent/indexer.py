@@ -10,10 +10,11 @@ from torch import Tensor
 
 from vllm_dflash.compat import current_platform, tl, triton
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
-from vllm_dflash.spec_decode.kernels.attention.heads import MIN_BLOCK, load_cached
+from vllm_dflash.spec_decode.kernels.attention.heads import MIN_BLOCK
 
 SCALE_BYTES = 4
 PROGRAMS = 8  # for each multiprocessor
+COLUMNS = 128  # of one matrix product: every head of a few rows
 
 
 class IndexerCache(NamedTuple):
@@ -35,39 +36,52 @@ def _sees(key: tl.tensor, base: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return (bit < 0) | ((bit < 64) & ((mask >> (bit & 63)).to(tl.int32) & 1 != 0))
 
 
-@triton.jit(do_not_specialize=["first_row"])
+@triton.jit(do_not_specialize=["first_row", "num_rows"])
 def _score(
     scores: tl.tensor, scores_stride: tl.tensor, lengths: tl.tensor, query: tl.tensor,
     weights: tl.tensor, keys: tl.tensor, scales: tl.tensor, table: tl.tensor,
     table_stride: tl.tensor, rows: Rows, idx_mapping: tl.tensor, first_row: tl.tensor,
-    HEADS: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_BYTES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    num_rows: tl.tensor, GROUP: tl.constexpr, HEADS: tl.constexpr, LANES: tl.constexpr,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_BYTES: tl.constexpr, BLOCK_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = first_row + tl.program_id(0)
-    base = tl.load(rows.base + row)
-    mask = tl.load(rows.mask + row)
-    length = tl.where((base > 0) | (mask != 0), tl.load(rows.cache_pos + row) + 1, 0)
+    """Scores `GROUP` adjacent rows. Those of one request share a single pass over its keys."""
+    member = tl.arange(0, GROUP)
+    index = tl.program_id(0) * GROUP + member
+    exists = index < num_rows
+    base = tl.load(rows.base + first_row + index, exists, 0)
+    mask = tl.load(rows.mask + first_row + index, exists, 0)
+    request = tl.load(rows.request + first_row + index, exists, 0)
+    length = tl.load(rows.cache_pos + first_row + index, (base > 0) | (mask != 0), -1) + 1
     if tl.program_id(1) == 0:
-        tl.store(lengths + tl.program_id(0), length)
-    if tl.program_id(1) * PAGE >= length:
+        tl.store(lengths + index, length, exists)
+    if tl.program_id(1) * PAGE >= tl.max(length):
         return
-    head = tl.arange(0, LANES)
+    column = tl.program_id(0) * GROUP * LANES + tl.arange(0, GROUP * LANES)
+    is_head = (column < num_rows * LANES) & (column % LANES < HEADS)
+    head = (first_row + column // LANES) * HEADS + column % LANES
     dim = tl.arange(0, SIZE)
     offset = tl.arange(0, PAGE)
-    query += (row * HEADS + head)[None, :] * SIZE + dim[:, None]
-    q = load_cached(query, (head < HEADS)[None, :], tl.float16)
-    weight = tl.load(weights + row * HEADS + head, head < HEADS, 0.0).to(tl.float32)
-    table += tl.load(idx_mapping + tl.load(rows.request + row)).to(tl.int64) * table_stride
-    scores += tl.program_id(0).to(tl.int64) * scores_stride
-    for start in range(tl.program_id(1) * PAGE, length, tl.num_programs(1) * PAGE):
-        page = tl.load(table + start // BLOCK_SIZE).to(tl.int64) * (BLOCK_SIZE // PAGE)
-        page += start % BLOCK_SIZE // PAGE
-        key = start + offset
-        entries = keys + page * PAGE_BYTES + offset[:, None] * SIZE + dim[None, :]
-        k = load_cached(entries, (key < length)[:, None], tl.float16)
-        scale = tl.load(scales + page * (PAGE_BYTES // 4) + offset)
-        score = tl.sum(tl.maximum(tl.dot(k, q), 0.0) * weight[None, :], axis=1) * scale
-        tl.store(scores + key, tl.where(_sees(key, base, mask), score, float("-inf")), key < length)
+    q = tl.load(query + head[None, :] * SIZE + dim[:, None], is_head[None, :], 0.0)
+    weight = tl.load(weights + head, is_head, 0.0).to(tl.float32)
+    scores += index.to(tl.int64)[None, :] * scores_stride
+    while tl.max(length) > 0:
+        owner = tl.max(tl.where(length > 0, request, 0))
+        own_length = tl.where(request == owner, length, 0)
+        length -= own_length
+        blocks = table + tl.load(idx_mapping + owner).to(tl.int64) * table_stride
+        for start in tl.range(
+            tl.program_id(1) * PAGE, tl.max(own_length), tl.num_programs(1) * PAGE, num_stages=5
+        ):
+            page = tl.load(blocks + start // BLOCK_SIZE).to(tl.int64) * (BLOCK_SIZE // PAGE)
+            page += start % BLOCK_SIZE // PAGE
+            # What lies past a length may be any bytes, but it spoils only scores that are dropped.
+            k = tl.load(keys + page * PAGE_BYTES + offset[:, None] * SIZE + dim[None, :])
+            scale = tl.load(scales + page * (PAGE_BYTES // 4) + offset)
+            by_head = tl.maximum(tl.dot(k, q), 0.0) * weight[None, :]
+            score = tl.sum(tl.reshape(by_head, (PAGE, GROUP, LANES)), axis=2) * scale[:, None]
+            key = (start + offset)[:, None]
+            score = tl.where(_sees(key, base[None, :], mask[None, :]), score, float("-inf"))
+            tl.store(scores + key, score, key < own_length[None, :])
 
 
 def score_keys(
@@ -85,13 +99,16 @@ def score_keys(
     page = cache.keys.shape[2]
     lengths = rows.base.new_empty(len(scores), 1)
     programs = PROGRAMS * current_platform.num_compute_units(scores.device.index)
-    splits = min(triton.cdiv(programs, len(scores)), triton.cdiv(scores.shape[1], page))
-    _score[(len(scores), splits)](
+    lanes = max(triton.next_power_of_2(heads), MIN_BLOCK)
+    group = max(COLUMNS // lanes, 1)
+    groups = triton.cdiv(len(scores), group)
+    splits = min(triton.cdiv(programs, groups), triton.cdiv(scores.shape[1], page))
+    _score[(groups, splits)](
         scores=scores, scores_stride=scores.stride(0), lengths=lengths, query=query.contiguous(),
         weights=weights.contiguous(), keys=cache.keys.view(query.dtype),
         scales=cache.scales.view(torch.float32), table=table.blocks,
         table_stride=table.blocks.stride(0), rows=rows, idx_mapping=idx_mapping,
-        first_row=first_row, HEADS=heads, LANES=max(triton.next_power_of_2(heads), MIN_BLOCK),
+        first_row=first_row, num_rows=len(scores), GROUP=group, HEADS=heads, LANES=lanes,
         SIZE=size, PAGE=page, PAGE_BYTES=cache.keys.stride(0), BLOCK_SIZE=table.block_size,
     )  # fmt: skip
     return lengths
