@@ -55,6 +55,9 @@ KINDS = {
     "vLLM's speculator": Kind(
         FALLBACK, "qwen3", "eagle3", "use_local_argmax", spec={"use_local_argmax_reduction": True}
     ),
+    "vLLM's block speculator": Kind(
+        CHAINS, "qwen3", "dspark", "own speculator", spec={"use_local_argmax_reduction": True}
+    ),
     "portable": Kind(PORTABLE, drafter="dspark", env={"VLLM_DFLASH_PORTABLE": "1"}),
     "sliding window": Kind(TREES, models.mistral),
     "short window": Kind(

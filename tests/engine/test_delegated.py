@@ -4,11 +4,19 @@ from unittest import mock
 
 import pytest
 
-from tests.engine import traffic
+from tests.engine import drafts, traffic
 from tests.engine.cases import GRAMMARS, ask, assert_right
 from tests.engine.engines import launch, run_checks
 from tests.engine.steps import accepted, chain, following, random_plans, warm, watch
-from tests.support import assert_matches_transformers, forked, generate, prompts, worker
+from tests.support import (
+    EMULATED,
+    ON_FALLBACK,
+    assert_matches_transformers,
+    forked,
+    generate,
+    prompts,
+    worker,
+)
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 HELD = {"use_local_argmax_reduction": True}  # which only vLLM's speculators do
@@ -21,7 +29,7 @@ def copies_outrun_the_drafter(llm):
         (output,) = generate(llm, [[40] * 20], **bias)
     assert list(output.outputs[0].token_ids) == [40] * 40
     assert max(n for step in steps for n in step.accepted) > limits.depth
-    assert not any(step.captured for step in steps)
+    assert all(step.captured == limits.block for step in steps)
 
 
 def a_copys_rows_fit_the_drafters_graph(llm):
@@ -45,6 +53,24 @@ def the_drafter_still_drafts(llm):
     with following(llm, chain(llm)) as steps:
         assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=12))
     assert accepted(steps)
+
+
+def either_step_hands_over_the_same(llm):
+    """The output cannot show a drafter that reads the wrong rows: that only costs acceptance."""
+    if not warm(llm).block:
+        return
+    # The first leaves rows of its budget unused, and the second cuts chains short.
+    plans = chain(llm, width=8, copy=True), chain(llm, width=2), chain(llm)
+    found = []
+    for fields in {}, ON_FALLBACK:
+        with following(llm, *plans) as steps, drafts.recording(llm) as chains:
+            generate(llm, prompts(5, 30, 70, seed=2), max_tokens=20, **fields)
+        assert {step.captured for step in steps if step.prefill} == {not fields}
+        assert not any(step.missed_graph for step in steps if step.captured)
+        found.append({text: tokens for text, (tokens, _) in chains.items()})
+    captured, fallback = found
+    same = [captured[text] == fallback[text] for text in captured.keys() & fallback.keys()]
+    assert len(same) > 8 and sum(same) >= (1 if EMULATED else 0.7) * len(same)
 
 
 def a_lone_prompt_is_drafted_for_at_once(llm):
@@ -71,7 +97,8 @@ def auto_copies(llm):
 @pytest.mark.parametrize(
     ("drafter", "is_async"),
     [
-        ("dspark", True),
+        pytest.param("dspark", True, marks=pytest.mark.oldest_vllm),
+        pytest.param("dflash", False, marks=pytest.mark.slow),
         pytest.param("eagle3", False, marks=pytest.mark.slow),
         pytest.param("eagle3", True, marks=pytest.mark.slow),
     ],
@@ -79,7 +106,8 @@ def auto_copies(llm):
 @forked
 def test_a_copy_replaces_or_extends_the_speculators_drafts(drafter, is_async, plain):
     spec = HELD | {"num_speculative_tokens": 3}
-    llm = launch("qwen3", drafter, spec=spec, async_scheduling=is_async, **GRAMMARS)
+    flags = GRAMMARS | dict(async_scheduling=is_async, max_num_batched_tokens=48)
+    llm = launch("qwen3", drafter, spec=spec, **flags)
     limits = warm(llm)
     assert limits.delegated and (limits.depth, limits.max_draft_len) == (3, 15)
     assert worker(llm).model_runner.speculator.num_speculative_steps == 3
@@ -89,7 +117,9 @@ def test_a_copy_replaces_or_extends_the_speculators_drafts(drafter, is_async, pl
         copies_outrun_the_drafter,
         a_copys_rows_fit_the_drafters_graph,
         the_drafter_still_drafts,
+        either_step_hands_over_the_same,
         a_lone_prompt_is_drafted_for_at_once,
         (any_plan_samples_as_plain_decoding, plain),
+        (traffic.grammars_take_drafts, plain),
         traffic.reach_max_model_len,
     )

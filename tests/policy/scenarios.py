@@ -50,6 +50,7 @@ SCENARIOS = {
     "uniform": (World(UNIFORM), sweep()),
     "uniform-experts": (World(UNIFORM, experts), sweep()),
     "lagged": (World(DELEGATED), sweep()),
+    "lagged-captured": (World(replace(CHAINS, delegated=True, copy=True)), sweep(copyable=0.1)),
     "lagged-shifts": (World(replace(DELEGATED, block=False)), shifts(32)),
     "host-bound": (World(TREES, host_ms=7), sweep()),
     "host-bound-drafter": (World(drafter_host_ms=6), sweep(accept=0.3)),

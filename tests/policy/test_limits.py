@@ -18,11 +18,12 @@ def random_engine(rng, policy):
     depth, most = rng.choice([0, 1, 2, 3, 7, 15]), rng.choice([1, 3, 20, 256])
     delegated = depth > 0 and rng.random() < 0.2
     copy = not depth or rng.random() < 0.5
-    top = 0 if delegated else rng.choice([0, 24, 256, 480])
-    nodes = rng.choice([0, 1, 4, 31]) if top and depth and policy != "ema" else 0
+    block = not depth or rng.random() < 0.5
+    top = 0 if delegated and not (block and copy) else rng.choice([0, 24, 256, 480])
+    nodes = rng.choice([0, 1, 4, 31]) if top and depth and policy != "ema" and not delegated else 0
     limits = Limits(
         depth,
-        block=not depth or rng.random() < 0.5,
+        block=block,
         max_draft_len=max(depth, rng.choice([2, 16])) if copy else depth,
         max_requests=most,
         request_sizes=(*(size for size in SIZES if size < most), most),

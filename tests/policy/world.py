@@ -194,7 +194,7 @@ class World:
             chosen &= ranks.reshape(offered.shape) < plan.rows - requests
         accepted = (hit[:, : plan.width - 1] & chosen).sum(1)
         forecast = None
-        if (plan.depth or plan.copy) and not self.limits.delegated:
+        if (plan.depth or plan.copy) and not self.limits.stock_drafts:
             claimed = np.where(depth > 0, np.minimum(chance * calibration, 1), chance)
             forecast = Forecast(claimed[:64], depth[:64], on_chain[:64])
 

@@ -10,12 +10,12 @@ from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_dflash.model_executor import sizes
-from vllm_dflash.model_executor.capabilities import attention, engine, model, recurrent
+from vllm_dflash.model_executor.capabilities import attention, engine, model, recurrent, speculator
 from vllm_dflash.model_executor.capabilities.support import Support, combined, first_reason
 from vllm_dflash.settings import Settings
 from vllm_dflash.spec_decode.nodes import STEPWISE_BEAM
 
-PARTS = engine, recurrent, attention, model  # the first reason found is the one reported
+PARTS = speculator, engine, recurrent, attention, model  # the first reason found is reported
 # Past these, rows cost too much for a tree's unlikely drafts to pay. An explicit `tree` gets more.
 TREE_REQUESTS = 32
 TREE_TOKENS = 512
@@ -78,6 +78,7 @@ def _describe(config: VllmConfig, settings: Settings, support: Support) -> Capab
     no_trees = first_reason(
         {
             "the fallback": not captured,
+            "vLLM's own speculator, which drafts a chain": settings.delegated,
             "copying alone, which gives one branch": not depth,
             '"tree": 0 in speculator_options': options.tree == 0,
             unasked: not settings.tree,

@@ -17,7 +17,6 @@ def expected(config: VllmConfig, settings: Settings) -> Support:
     model = config.model_config
     parallel = config.parallel_config
     reasons = {
-        f"vLLM's own speculator ({settings.delegation})": settings.delegated,
         # Our attention rounds in its own way.
         "batch invariance (VLLM_BATCH_INVARIANT)": envs.VLLM_BATCH_INVARIANT,
         "context parallelism (--decode-context-parallel-size, --prefill-context-parallel-size)": (

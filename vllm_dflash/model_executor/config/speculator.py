@@ -31,8 +31,12 @@ class Amendments(Stock):
     @property
     def speculator_class(self) -> str:
         if self.settings.delegated:
-            return DELEGATED_SPECULATOR if self.settings.copy else super().speculator_class
+            return DELEGATED_SPECULATOR if self.settings.copy else self.stock_speculator_class
         return DRAFTER_SPECULATOR if self.settings.drafter else COPY_SPECULATOR
+
+    @property
+    def stock_speculator_class(self) -> str:
+        return super().speculator_class
 
     @property
     def prefer_dense_token_history(self) -> bool:

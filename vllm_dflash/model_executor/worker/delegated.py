@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.config import replace as replace_config
-from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_dflash.model_executor.worker.speculator import Listener
+from vllm_dflash.model_executor.capabilities.speculator import (
+    follows_captured_step,
+    stock_speculator,
+)
+from vllm_dflash.model_executor.worker.speculator import Listener, aux_hidden_size
 from vllm_dflash.settings import SETTINGS
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.proposers.base import DraftSource
@@ -35,13 +38,16 @@ class Delegated(Stock):
     chains: Tensor  # the runner's drafts by `req_idx`, with room for a copy
     depth: int
     widest: int  # the most rows that a request verifies
+    follows_captured_step: bool  # if the engine has one
     listener: Listener | None = None
 
     def make_proposer(self, batch: Batch, rules: Rules) -> DraftSource:
         return DelegatedDrafts(batch, self.chains)
 
     def aux_hidden_size(self, target: nn.Module, hidden_size: int) -> int:
-        return 0  # the speculator gets them from vLLM
+        if not self.follows_captured_step:
+            return 0  # the speculator gets them from vLLM
+        return aux_hidden_size(self.speculative_config, target, hidden_size)
 
     def _num_graph_context_tokens(self, num_reqs: int) -> int:
         """A block drafter's graph stores this many of the target's rows in the drafter's cache.
@@ -65,25 +71,20 @@ class Delegated(Stock):
         aux_hidden_states: list[Tensor] | None,
         num_sampled: Tensor,
         *args: Any,
-        num_speculative_tokens: int | None = None,
         **kwargs: Any,
     ) -> Tensor:
+        """At the end of vLLM's step."""
         if self.listener and not kwargs.get("dummy_run"):
             states = [last_hidden_states]
             self.listener.commit_fallback(states, input_batch.num_tokens, num_sampled, None)
+        inputs = attn_metadata, slot_mappings, last_hidden_states, aux_hidden_states, num_sampled
+        return self.draft(input_batch, *inputs, *args, **kwargs)
+
+    def draft(self, *args: Any, num_speculative_tokens: int | None = None, **kwargs: Any) -> Tensor:
+        """vLLM's `propose`, with each chain as wide as a row of `chains`."""
         if num_speculative_tokens is not None:
             num_speculative_tokens = min(num_speculative_tokens, self.depth)
-        drafts = super().propose(
-            input_batch,
-            attn_metadata,
-            slot_mappings,
-            last_hidden_states,
-            aux_hidden_states,
-            num_sampled,
-            *args,
-            num_speculative_tokens=num_speculative_tokens,
-            **kwargs,
-        )
+        drafts = super().propose(*args, num_speculative_tokens=num_speculative_tokens, **kwargs)
         room = self.chains.shape[1] - drafts.shape[1]
         return F.pad(drafts, (0, room), value=-1) if room else drafts
 
@@ -95,12 +96,12 @@ class DelegatedFactory(BaseSpeculator):
         cls, vllm_config: VllmConfig, device: torch.device, req_states: RequestState
     ) -> Any:
         config = _without_copies(vllm_config)
-        name = config.speculative_config.speculator_config.speculator_class
-        stock = resolve_obj_by_qualname(name)
+        stock = stock_speculator(config)
         members = {"widest": vllm_config.num_speculative_tokens + 1}  # its `__init__` needs that
         speculator = type(stock.__name__, (Delegated, stock), members)(config, device)
         speculator.chains = req_states.draft_tokens
         speculator.depth = config.num_speculative_tokens
+        speculator.follows_captured_step = follows_captured_step(vllm_config)
         return speculator
 
 

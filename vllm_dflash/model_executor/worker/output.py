@@ -25,6 +25,18 @@ class Interval(NamedTuple):
     end: torch.Event
 
 
+class LateDraft:
+    """vLLM's speculator drafts after the output has left, so its time is reported a step late."""
+
+    interval: Interval | None = None
+
+    def ended(self, start: torch.Event) -> Interval | None:
+        """Returns the interval of the step before."""
+        before = self.interval
+        self.interval = Interval(start, mark())
+        return before
+
+
 class Measures(NamedTuple):
     """A report whose parts are still on the device."""
 

@@ -22,6 +22,7 @@ from vllm_dflash.model_executor.messages import ORDER, DraftTree, Order
 from vllm_dflash.model_executor.models.hybrids.recurrence import RecurrentState
 from vllm_dflash.model_executor.models.hybrids.stock_rollback import adapt_builders
 from vllm_dflash.model_executor.sizes import fallback_drafts, largest_batch
+from vllm_dflash.model_executor.worker.captured.handover import Handover
 from vllm_dflash.model_executor.worker.captured.run import CapturedRun
 from vllm_dflash.model_executor.worker.captured.target import TargetModel
 from vllm_dflash.model_executor.worker.captured.transfer import Transfer
@@ -33,7 +34,7 @@ from vllm_dflash.model_executor.worker.fallback.run import Fallback
 from vllm_dflash.model_executor.worker.fallback.sampler import MatchingSampler
 from vllm_dflash.model_executor.worker.fallback.shared_graphs import SharedGraphs
 from vllm_dflash.model_executor.worker.limits import find_limits
-from vllm_dflash.model_executor.worker.output import PendingOutput
+from vllm_dflash.model_executor.worker.output import LateDraft, PendingOutput
 from vllm_dflash.model_executor.worker.parts import Parts, make_parts
 from vllm_dflash.model_executor.worker.speculator import DrafterSpeculator, StandIn
 from vllm_dflash.model_executor.worker.tally import Tally
@@ -55,6 +56,7 @@ class Runner(GPUModelRunner):
         # These exist as long as the cache does. An engine may have no captured step.
         self.step: CapturedStep | None = None
         self.target: TargetModel | None = None
+        self.handover: Handover | None = None
         self.fallback: Fallback | None = None
         self.graphs = Graphs()
         # Between `execute_model` and `sample_tokens`.
@@ -105,6 +107,7 @@ class Runner(GPUModelRunner):
         if isinstance(self.speculator, DrafterSpeculator):
             self.speculator.cache.bind(self.speculator.attn_groups, self.block_tables)
         recurrence = drafts = None
+        late_draft = LateDraft()
         if parts := self.parts:
             drafting = parts.drafting
             if isinstance(self.model_state, RecurrentState):
@@ -115,9 +118,11 @@ class Runner(GPUModelRunner):
                     self.target, drafting, parts.sampler, parts.hidden_states, limits
                 )
                 self.graphs = self.step.graphs
+                if isinstance(self.speculator, Delegated):
+                    self.handover = Handover(self, self.speculator, self.step, late_draft)
             drafts = ChainDrafts(self, drafting, limits, self.graphs, parts.hidden_states.aux)
         self._plan_fallback_graphs()
-        self.fallback = Fallback(self, limits, self.logits_block, drafts, recurrence)
+        self.fallback = Fallback(self, limits, self.logits_block, drafts, recurrence, late_draft)
 
     def _plan_fallback_graphs(self) -> None:
         if self.limits.portable and self.dp_size == 1:  # ranks must replay the same graphs
@@ -132,7 +137,11 @@ class Runner(GPUModelRunner):
         assert self.fallback is not None and self.fallback.drafts is not None
         drafts = self.fallback.drafts
         drafts.drafting.idle()
-        calls = self.step.calls(self.policy) if self.step else drafts.drafting_calls(self.policy)
+        calls = drafts.drafting.calls(self.limits, self.policy.modes)
+        if self.step:
+            calls = self.step.calls(self.policy)
+        if self.handover:
+            calls = chain(calls, [(self.handover.stage,)])
         with recording_graphs(self.vllm_config, self.device) as record:
             self.graphs.capture(chain(calls, drafts.calls()), record)
 
@@ -146,7 +155,7 @@ class Runner(GPUModelRunner):
             torch.accelerator.empty_cache()
 
     def _forget_cache(self) -> None:
-        self.step = self.target = self.fallback = self.run = None
+        self.step = self.target = self.handover = self.fallback = self.run = None
         self.graphs = Graphs()
 
     def spare_graphs(self) -> str | None:
@@ -182,7 +191,13 @@ class Runner(GPUModelRunner):
         self.block_tables.apply_staged_writes()
         transfer = Transfer(self, scheduler_output) if connected else None
         self.run = CapturedRun(
-            self.step, self.target, self.req_states, scheduler_output, order, transfer
+            self.step,
+            self.target,
+            self.req_states,
+            scheduler_output,
+            order,
+            transfer,
+            self.handover,
         )
         self.run.launch()
         return None

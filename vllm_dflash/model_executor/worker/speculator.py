@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator, DraftModelSpeculator
@@ -132,7 +132,11 @@ class DrafterSpeculator(StandIn, DraftModelSpeculator):
         return self.family.make_proposer(self.speculative_config, drafter)
 
     def aux_hidden_size(self, target: Any, hidden_size: int) -> int:
-        if not self.speculative_config.uses_aux_hidden_states:
-            return hidden_size
-        taps = get_eagle3_aux_layers_from_config(self.speculative_config)
-        return hidden_size * len(taps or target.get_eagle3_default_aux_hidden_state_layers())
+        return aux_hidden_size(self.speculative_config, target, hidden_size)
+
+
+def aux_hidden_size(spec: SpeculativeConfig, target: Any, hidden_size: int) -> int:
+    if not spec.uses_aux_hidden_states:
+        return hidden_size
+    taps = get_eagle3_aux_layers_from_config(spec)
+    return hidden_size * len(taps or target.get_eagle3_default_aux_hidden_state_layers())

@@ -23,6 +23,11 @@ def reserved(plan: Plan, limits: Limits) -> int:
     return min(plan.width - 1, limits.max_draft_len if plan.copy else plan.depth)
 
 
+def as_verified(plan: Plan, limits: Limits) -> Plan:
+    """Under vLLM's speculator a plan's depth is for the next step: this one takes all drafts."""
+    return replace(plan, depth=limits.depth) if limits.delegated else plan
+
+
 def is_ragged(limits: Limits, load: Load) -> bool:
     return bool(limits.token_sizes) and not load.uniform
 

@@ -133,6 +133,8 @@ class Drafting:
         """Every graph that a plan can ask for, largest first."""
         for num_reqs in reversed(limits.request_sizes):
             modes = {*modes_at(num_reqs), *([Mode(0)] if self.config.copy else [])}
+            if limits.delegated:  # see `as_verified`
+                modes = {Mode(limits.depth)}
             for mode in sorted(modes, reverse=True):
                 if not mode.tree or num_reqs <= limits.tree_requests:
                     yield from ((part, num_reqs, mode) for part in (self.propose, self.arrange))

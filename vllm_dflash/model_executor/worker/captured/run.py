@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_dflash.model_executor.messages import DraftTree, Order, TreeMasks
+from vllm_dflash.model_executor.worker.captured.handover import Handover
 from vllm_dflash.model_executor.worker.captured.target import TargetModel
 from vllm_dflash.model_executor.worker.captured.transfer import Requests, Transfer
 from vllm_dflash.model_executor.worker.output import (
@@ -19,6 +20,7 @@ from vllm_dflash.model_executor.worker.output import (
     mark,
     unpack_output,
 )
+from vllm_dflash.spec_decode.policy.shapes import as_verified
 from vllm_dflash.spec_decode.step.interfaces import Shape, StepInputs
 from vllm_dflash.spec_decode.step.sampling import HostMasks
 from vllm_dflash.spec_decode.step.step import CapturedStep
@@ -35,12 +37,15 @@ class CapturedRun:
         scheduled: SchedulerOutput,
         order: Order,
         transfer: Transfer | None,
+        handover: Handover | None,
     ) -> None:
         self.step = step
         self.order = order
         self.misses = step.graphs.misses
         self.target = target
+        self.scheduled = scheduled
         self.transfer = transfer
+        self.handover = handover
         self.without_layer_hooks = transfer.without_layer_hooks if transfer else nullcontext
         drafts = scheduled.scheduled_spec_decode_tokens
         counts = scheduled.num_scheduled_tokens
@@ -50,13 +55,14 @@ class CapturedRun:
         reserved[: len(drafts)] = [len(placeholders) for placeholders in drafts.values()]
         num_fixed = np.array([counts[req_id] for req_id in req_ids]) - reserved
         prefilled = states.num_computed_prefill_tokens[idx_mapping] + num_fixed
+        plan = as_verified(order.plan, step.limits)
         self.inputs = StepInputs(
-            order.plan,
+            plan,
             len(order.load.requests),
             states.max_model_len,
             idx_mapping,
             num_fixed,
-            max_draft_len=np.minimum(reserved, order.plan.width - 1) * order.plan.proposes,
+            max_draft_len=np.minimum(reserved, plan.width - 1) * plan.proposes,
             emits=prefilled >= states.prefill_len.np[idx_mapping],
             mean_context=int(states.num_computed_tokens_np[idx_mapping].sum()) / len(req_ids),
             lora_slot=target.adapters.activate(req_ids, idx_mapping) if target.adapters else None,
@@ -143,11 +149,8 @@ class CapturedRun:
             at = self._positions(masks.structured_output_request_ids)
             bits = HostMasks(at, masks.lines, masks.grammar_bitmask)
         packed, scores = step.sample(inputs, self.shape, bits)
-        verifying = Interval(self.drafting.end, mark())
-        with self.without_layer_hooks():
-            step.commit(self.shape)
-        missed = step.graphs.misses > self.misses
-        measures = Measures(self.drafting, verifying, missed, self.forecast)
+        intervals = self._commit(self.shape)
+        measures = Measures(*intervals, step.graphs.misses > self.misses, self.forecast)
 
         def read() -> ModelRunnerOutput:
             output = unpack_output(req_ids, packed, measures.read())
@@ -158,6 +161,19 @@ class CapturedRun:
 
         pending = PendingOutput(read)
         return self.transfer.save(pending) if self.transfer else pending
+
+    def _commit(self, shape: Shape) -> tuple[Interval | None, Interval]:
+        """Returns the intervals of drafting and of verifying."""
+        sampled = mark()
+        if (handover := self.handover) is None:
+            with self.without_layer_hooks():
+                self.step.commit(shape)
+            return self.drafting, Interval(self.drafting.end, sampled)
+        handover.locate(len(self.req_ids))
+        self.step.commit(shape)
+        num_tokens = self.step.demand(self.inputs).num_tokens
+        handover.draft(self.inputs, num_tokens, self.scheduled)
+        return handover.late_draft.ended(sampled), Interval(self.drafting.start, sampled)
 
     def _positions(self, req_ids: Sequence[str]) -> list[int]:
         positions = {req_id: i for i, req_id in enumerate(self.req_ids)} if req_ids else {}

@@ -1,7 +1,6 @@
 """Our drafting around vLLM's own step, which verifies uniform chains with any feature."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from vllm_dflash.model_executor.messages import Order
 from vllm_dflash.model_executor.sizes import token_sizes
 from vllm_dflash.model_executor.worker.fallback.sampler import MatchingSampler
 from vllm_dflash.spec_decode.kernels.verify.chains import export_chains
-from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Plan, Policy
-from vllm_dflash.spec_decode.policy.shapes import pad
+from vllm_dflash.spec_decode.policy.plan import Limits, Plan
+from vllm_dflash.spec_decode.policy.shapes import as_verified, pad
 from vllm_dflash.spec_decode.step.drafting import Drafting
 from vllm_dflash.spec_decode.step.graphs import Call, Graphs
 from vllm_dflash.spec_decode.step.interfaces import StepInputs
@@ -43,8 +42,8 @@ class ChainDrafts:
         plan, num_decoding = (order.plan, len(order.load.requests)) if order else (Plan(), 0)
         if order is None:  # vLLM's warm-up verifies drafts that were never made, which can be -1
             self.chains.clamp_min_(0)
-        elif self.limits.delegated:  # the plan's depth is for the next step's drafts
-            plan = replace(plan, depth=self.limits.depth)
+        else:
+            plan = as_verified(plan, self.limits)
         drafts = state.num_draft_tokens_np
         if drafts is None:
             drafts = np.zeros_like(state.num_scheduled_tokens)
@@ -97,12 +96,6 @@ class ChainDrafts:
     def learn(self, num_tokens: int) -> None:
         query_start_loc = self.runner.input_buffers.query_start_loc
         self.drafting.learn(self.aux_hidden_states[:num_tokens], query_start_loc)
-
-    def drafting_calls(self, policy: Policy) -> Iterator[Call]:
-        """For an engine with no captured step, which would have captured them."""
-        if self.limits.delegated:
-            return self.drafting.calls(self.limits, lambda _: [Mode(self.limits.depth)])
-        return self.drafting.calls(self.limits, policy.modes)
 
     def calls(self) -> Iterator[Call]:
         yield from ((self.export, size) for size in reversed(self.limits.request_sizes))

@@ -22,6 +22,7 @@ from vllm_dflash.model_executor.worker.fallback.shared_graphs import SharedGraph
 from vllm_dflash.model_executor.worker.fallback.widths import shared_width, trimmed
 from vllm_dflash.model_executor.worker.output import (
     Interval,
+    LateDraft,
     Measures,
     PendingOutput,
     extend_output,
@@ -40,12 +41,14 @@ class Fallback:
         logits_block: LogitsBlock,
         drafts: ChainDrafts | None,
         recurrence: Recurrence | None,
+        late_draft: LateDraft,
     ) -> None:
         """With no `drafts`, those of vLLM's own speculator are verified as they are."""
         self.limits = limits
         self.logits_block = logits_block
         self.drafts = drafts
         self.recurrence = recurrence
+        self.late_draft = late_draft
         self.use_mla = runner.model_config.use_mla
         manager = runner.cudagraph_manager
         self.ragged = manager is not None and manager.varlen_decode
@@ -55,7 +58,6 @@ class Fallback:
         self.marks: list[torch.Event] = []
         self.forecast: np.ndarray | None = None
         self.missed_graph = False
-        self.late_draft: Interval | None = None  # vLLM's speculator, at the end of the step before
 
     def begin(self, scheduled: SchedulerOutput, order: Order | None) -> SchedulerOutput:
         """Returns what vLLM is to run."""
@@ -121,10 +123,9 @@ class Fallback:
         started, drafted, sampled = self.marks
         draft: Interval | None = Interval(started, drafted)
         verify = Interval(drafted, sampled)
-        if self.limits.delegated:  # waiting for this step's drafter would hold up its output
-            draft = self.late_draft
+        if self.limits.delegated:
+            draft = self.late_draft.ended(sampled)
             verify = Interval(started, sampled)
-            self.late_draft = Interval(sampled, mark())
         measures = Measures(draft, verify, self.missed_graph, self.forecast)
         drafts = batch.num_draft_tokens_per_req
 

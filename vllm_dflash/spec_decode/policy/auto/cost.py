@@ -80,7 +80,8 @@ class Costs:
         requests = len(load.requests)
         path = StepKind.of(limits, load)
         way = Way.of(plan)
-        rows = requests + sum(outcome.verified) if limits.delegated else plan.rows
+        as_drafted = limits.delegated and path is not StepKind.RAGGED
+        rows = requests + sum(outcome.verified) if as_drafted else plan.rows
         masked = mask_load(load)
         tokens = rows + as_rows(load.prefill, masked)
         if path is StepKind.RAGGED:
