@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from vllm_dflash.compat import drain_transfers, recording_graphs
+from vllm_dflash.compat import drain_transfers, record_graphs
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.attention.graphs import building_backends
 from vllm_dflash.model_executor.messages import ORDER, DraftTree, Order
@@ -142,8 +142,9 @@ class Runner(GPUModelRunner):
             calls = self.step.calls(self.policy)
         if self.handover:
             calls = chain(calls, [(self.handover.stage,)])
-        with recording_graphs(self.vllm_config, self.device) as record:
-            self.graphs.capture(chain(calls, drafts.calls()), record)
+        listed = [*calls, *drafts.calls()]  # the largest of a kind first: the rest reuse its memory
+        graphs = record_graphs(listed, self.vllm_config, self.device)
+        self.graphs.captured = dict(zip(listed, graphs, strict=True))
 
     def profile_cudagraph_memory(self) -> int:
         try:
