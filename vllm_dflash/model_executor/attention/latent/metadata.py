@@ -44,6 +44,10 @@ class LatentMetadata(AllDecoding):
                 return
             context = Context(lse, self.flash.context_lens)
         rows = self.rows
+        if (
+            rows.attn_pass.lone_rows is not None
+        ):  # a NaN in another row could upset an expert router
+            out.zero_()
         attend_latent(
             out, query, cache, rows.table, rows.attn_pass, self._tiles(out, cache), scales, context
         )
