@@ -139,7 +139,7 @@ FOREIGN_BASES = {
 }
 
 # Members that we add to vLLM's objects, and the parameter that a layer registers as it is built.
-NOT_THEIRS = {"gate", "joint_proj", "stock", "weight"}
+NOT_THEIRS = {"gate", "joint_proj", "stock", "stock_speculator_class", "weight"}
 
 # Where an override has its own name for a parameter, which vLLM passes by position.
 RENAMED = {
