@@ -1,6 +1,6 @@
 """The core's one door to vLLM, and every difference between the releases that we support."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,14 +45,12 @@ BLOCK_BEFORE = -1  # for a checkpoint: the block before that of the request's la
 
 
 def record_graphs(
-    calls: Sequence[tuple[Any, ...]], config: Any, device: torch.device
+    calls: Sequence[tuple[Any, ...]], config: Any, device: torch.device, warm_up: Callable[[], None]
 ) -> list[torch.cuda.CUDAGraph]:
     """Each call, a function and its arguments, as a CUDA graph in the pool of vLLM's own."""
     graphs = []
     with graph_capture(device):
-        if device.type == "cuda":  # kernels compile and libraries set themselves up in a first run
-            for function, *arguments in calls:
-                function(*arguments)
+        warm_up()  # on the stream of the capture, for which libraries keep workspaces
         # Once: `torch.cuda.graph` would do both before every graph.
         torch.accelerator.synchronize()
         torch.accelerator.empty_cache()
