@@ -78,7 +78,7 @@ def _describe(config: VllmConfig, settings: Settings, support: Support) -> Capab
     no_trees = first_reason(
         {
             "the fallback": not captured,
-            "vLLM's own speculator, which drafts a chain": settings.delegated,
+            f"vLLM's own speculator ({settings.delegation})": settings.delegated,
             "copying alone, which gives one branch": not depth,
             '"tree": 0 in speculator_options': options.tree == 0,
             unasked: not settings.tree,
