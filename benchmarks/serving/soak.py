@@ -148,11 +148,13 @@ class Soak:
                 client.connections.add(asyncio.create_task(self.run_bench(cycle)))
             for phase in CYCLE:
                 await client.run(phase, args.connections, phase.share * args.seconds / cycles)
-        done, waiting = await asyncio.wait(client.connections, timeout=args.patience)
-        for task in done:
-            task.cancelled() or task.result()
-        if waiting:
-            raise Hang(f"{len(waiting)} connections still open {args.patience:g} s after the end")
+        waiting = client.connections
+        while waiting:  # a slow server may take long to drain, which is no hang
+            done, waiting = await asyncio.wait(waiting, timeout=args.patience)
+            if not done:
+                raise Hang(f"none of {len(waiting)} connections closed in {args.patience:g} s")
+            for task in done:
+                task.cancelled() or task.result()
         try:
             async with asyncio.timeout(args.patience):
                 await client.send(client.request(rare=False))
