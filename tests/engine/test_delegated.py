@@ -17,6 +17,7 @@ from tests.support import (
     prompts,
     worker,
 )
+from vllm_dflash import emulator
 from vllm_dflash.spec_decode.policy.plan import Plan
 
 HELD = {"use_local_argmax_reduction": True}  # which only vLLM's speculators do
@@ -123,3 +124,20 @@ def test_a_copy_replaces_or_extends_the_speculators_drafts(drafter, is_async, pl
         (traffic.grammars_take_drafts, plain),
         traffic.reach_max_model_len,
     )
+
+
+@pytest.mark.slow
+@forked
+def test_a_model_with_its_own_rejection_sampler_keeps_vllms_step():
+    if EMULATED:
+        emulator.install()
+    from vllm.v1.worker.gpu import model_runner
+
+    import vllm_dflash.model_executor.worker.runner  # noqa: F401, it must see the real class
+
+    own = type("OwnSampler", (model_runner.RejectionSampler,), {})
+    with mock.patch.object(model_runner, "RejectionSampler", own):
+        llm = launch("qwen3", "dspark", spec=HELD)
+    with watch(llm) as steps:
+        assert_matches_transformers(generate(llm, prompts(4, 9), max_tokens=12))
+    assert accepted(steps) and not any(step.captured or step.plan.copy for step in steps)

@@ -101,7 +101,8 @@ class DelegatedFactory(BaseSpeculator):
         speculator = type(stock.__name__, (Delegated, stock), members)(config, device)
         speculator.chains = req_states.draft_tokens
         speculator.depth = config.num_speculative_tokens
-        speculator.follows_captured_step = follows_captured_step(vllm_config)
+        settings = SETTINGS.of(vllm_config.speculative_config)
+        speculator.follows_captured_step = follows_captured_step(vllm_config, settings)
         return speculator
 
 
