@@ -70,25 +70,18 @@ class Graph(TorchDispatchMode):
                     if isinstance(kept, torch.Tensor):
                         kept.copy_(new)
 
-    def capture_begin(self, *args: Any, **kwargs: Any) -> None:
-        Graph.capturing = self
-        self.__enter__()
-
-    def capture_end(self) -> None:
-        self.__exit__(None, None, None)
-        Graph.capturing = None
-
     def reset(self) -> None:
         self.steps.clear()
 
 
 @contextlib.contextmanager
 def capture(graph: Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
-    graph.capture_begin()
+    Graph.capturing = graph
     try:
-        yield
+        with graph:
+            yield
     finally:
-        graph.capture_end()
+        Graph.capturing = None
 
 
 def kernel(function: Callable) -> Callable:
