@@ -137,9 +137,10 @@ class Runner(GPUModelRunner):
         assert self.fallback is not None and self.fallback.drafts is not None
         drafts = self.fallback.drafts
         drafts.drafting.idle()
-        calls = drafts.drafting.calls(self.limits, self.policy.modes)
         if self.step:
             calls = self.step.calls(self.policy)
+        else:  # a captured step's calls include these
+            calls = drafts.drafting.calls(self.limits, self.policy.modes)
         if self.handover:
             calls = chain(calls, [(self.handover.stage,)])
         with recording_graphs(self.vllm_config, self.device) as record:

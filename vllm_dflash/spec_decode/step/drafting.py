@@ -132,9 +132,10 @@ class Drafting:
     def calls(self, limits: Limits, modes_at: Callable[[int], Sequence[Mode]]) -> Iterator[Call]:
         """Every graph that a plan can ask for, largest first."""
         for num_reqs in reversed(limits.request_sizes):
-            modes = {*modes_at(num_reqs), *([Mode(0)] if self.config.copy else [])}
             if limits.delegated:  # see `as_verified`
                 modes = {Mode(limits.depth)}
+            else:
+                modes = {*modes_at(num_reqs), *([Mode(0)] if self.config.copy else [])}
             for mode in sorted(modes, reverse=True):
                 if not mode.tree or num_reqs <= limits.tree_requests:
                     yield from ((part, num_reqs, mode) for part in (self.propose, self.arrange))
