@@ -1,7 +1,6 @@
 """The core's one door to vLLM, and every difference between the releases that we support."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,24 +44,26 @@ IS_0_35 = vllm.__version__.startswith("0.35.")
 BLOCK_BEFORE = -1  # for a checkpoint: the block before that of the request's last token
 
 
-@contextmanager
-def recording_graphs(config: Any, device: torch.device) -> Iterator[Callable[..., Any]]:
-    """Gives a function that turns a call into a CUDA graph, in the pool of vLLM's own."""
-    with graph_capture(device) as context:
-
-        def record(function: Callable[..., None], *arguments: Any) -> torch.cuda.CUDAGraph:
-            if device.type == "cuda":  # the emulator has nothing to compile
-                function(*arguments)
-            graph = torch.cuda.CUDAGraph()
-            with (
-                capture_pool(current_platform.get_global_graph_pool(), config) as pool,
-                torch.cuda.graph(graph, pool, stream=context.stream),
-            ):
-                function(*arguments)
-            compilation_counter.num_cudagraph_captured += 1
-            return graph
-
-        yield record
+def record_graphs(
+    calls: Sequence[tuple[Any, ...]], config: Any, device: torch.device, warm_up: Callable[[], None]
+) -> list[torch.cuda.CUDAGraph]:
+    """Each call, a function and its arguments, as a CUDA graph in the pool of vLLM's own."""
+    graphs = []
+    with graph_capture(device):
+        warm_up()  # on the stream of the capture, for which libraries keep workspaces
+        # Once: `torch.cuda.graph` would do both before every graph.
+        torch.accelerator.synchronize()
+        torch.accelerator.empty_cache()
+        for function, *arguments in calls:
+            graphs.append(graph := torch.cuda.CUDAGraph())
+            with capture_pool(current_platform.get_global_graph_pool(), config) as pool:
+                graph.capture_begin(pool)
+                try:
+                    function(*arguments)
+                finally:
+                    graph.capture_end()
+    compilation_counter.num_cudagraph_captured += len(graphs)
+    return graphs
 
 
 def take_from_first_rank(tensors: Iterable[Tensor]) -> None:

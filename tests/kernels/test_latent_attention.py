@@ -39,10 +39,10 @@ class Case:
         both = torch.cat([self.cache, self.cache[..., : self.rank]], -1)[:, None]
         return reference(self.world, self.query, both, Layer(self.scale), window)
 
-    def attend(self, wanted, query, cache, scales, window=None, context=None):
+    def attend(self, wanted, query, cache, scales, window=None, context=None, lone_rows=None):
         rows, batch, out = self.world.rows, self.world.batch, self.out
-        requests = batch.idx_mapping, batch.num_reqs, 5
-        attn_pass = Pass(rows, rows.query_start_loc, *requests, len(out), window)
+        requests = batch.idx_mapping, batch.num_reqs, 5 if lone_rows is None else len(lone_rows)
+        attn_pass = Pass(rows, rows.query_start_loc, *requests, len(out), window, lone_rows)
         fitted = tuning.for_device(wanted, out.element_size(), out.device)
         tiles = plan_tiles(attn_pass, 1, self.heads, fitted)
         parts = Query(*query.tensor_split([self.rank], -1))
@@ -89,14 +89,14 @@ def test_rows_carry_on_from_attention_over_their_context(device, prompt_start):
     assert_close(out, case.expected())
 
 
-def test_rows_that_see_nothing_leave_the_others_right(device):
+def test_lone_rows_are_the_only_ones_that_attend(device):
     case = Case(device, 2, page=16)
     fill_rows(case.world)
-    expected = case.expected()
-    case.world.rows.base[sum(LENGTHS[:4]) : sum(LENGTHS) - 1] = 0
-    out = case.attend(tuning.tuning_for(1, 32, True), case.query, case.cache, Scales(case.scale))
-    assert_close(out[-1], expected[-1])
-    assert out.isfinite().all()
+    lone = case.world.rows.query_start_loc[:3] + torch.tensor(LENGTHS[:3], device=device).int() // 2
+    wanted = tuning.tuning_for(1, 32, True)._replace(split_keys=48)
+    out = case.attend(wanted, case.query, case.cache, Scales(case.scale), lone_rows=lone)
+    assert_close(out[lone], case.expected()[lone])
+    assert out.isfinite().all(2).all(1).nonzero()[:, 0].tolist() == lone.tolist()
 
 
 @pytest.mark.parametrize(("heads", "block"), [(4, 64), (32, 64), (64, 128)])

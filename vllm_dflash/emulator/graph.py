@@ -70,18 +70,25 @@ class Graph(TorchDispatchMode):
                     if isinstance(kept, torch.Tensor):
                         kept.copy_(new)
 
+    def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        Graph.capturing = self
+        self.__enter__()
+
+    def capture_end(self) -> None:
+        self.__exit__(None, None, None)
+        Graph.capturing = None
+
     def reset(self) -> None:
         self.steps.clear()
 
 
 @contextlib.contextmanager
 def capture(graph: Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
-    Graph.capturing = graph
+    graph.capture_begin()
     try:
-        with graph:
-            yield
+        yield
     finally:
-        Graph.capturing = None
+        graph.capture_end()
 
 
 def kernel(function: Callable) -> Callable:

@@ -1,15 +1,18 @@
 """The drafter's K/V cache, which lives in vLLM's paged cache."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from vllm.config import VllmConfig
+from torch import Tensor, nn
+from vllm.config import CompilationMode, VllmConfig
+from vllm.config.kernel import IrOpPriorityConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import AttentionGroup
 
@@ -19,6 +22,21 @@ from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import PageTable, Rows
 from vllm_dflash.spec_decode.kernels.attention.paging import map_slots
 from vllm_dflash.spec_decode.kernels.attention.tiles import Pass
+
+
+def _op_priority(config: VllmConfig, model: nn.Module) -> IrOpPriorityConfig:
+    """Which kernels the drafter's norms take.
+
+    vLLM leaves norms to the compiler. In a class that it does not compile, such as GLM-4.7-Flash's
+    MTP layer, each would then be several kernels.
+    """
+    compiled = not all(getattr(module, "do_not_compile", True) for module in model.modules())
+    if compiled or config.compilation_config.mode == CompilationMode.NONE:
+        return config.kernel_config.ir_op_priority
+    eager = copy.copy(config)
+    eager.compilation_config = copy.copy(config.compilation_config)
+    eager.compilation_config.mode = CompilationMode.NONE
+    return current_platform.get_default_ir_op_priority(eager)
 
 
 class DraftCache:
@@ -44,6 +62,7 @@ class DraftCache:
         if hasattr(model, "get_draft_attn_causal"):
             in_order = model.get_draft_kv_cache_layer_names()
             self.causal = dict(zip(in_order, model.get_draft_attn_causal(), strict=True))
+        self.op_priority = _op_priority(config, model)
         self.groups: list[tuple[list[str], PageTable]] = []  # none while vLLM profiles memory
 
     def bind(self, groups: list[list[AttentionGroup]], tables: BlockTables) -> None:
@@ -71,11 +90,14 @@ class DraftCache:
         counts = (
             torch.full((ranks,), attn_pass.num_tokens, dtype=torch.int32) if ranks > 1 else None
         )
-        with set_forward_context(
-            metadata or None,
-            self.config,
-            num_tokens=attn_pass.num_tokens,
-            num_tokens_across_dp=counts,
-            slot_mapping=self.slots(attn_pass.rows, batch, attn_pass.num_tokens),
+        with (
+            self.op_priority.set_priority(),
+            set_forward_context(
+                metadata or None,
+                self.config,
+                num_tokens=attn_pass.num_tokens,
+                num_tokens_across_dp=counts,
+                slot_mapping=self.slots(attn_pass.rows, batch, attn_pass.num_tokens),
+            ),
         ):
             yield

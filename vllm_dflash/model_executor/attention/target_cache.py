@@ -47,6 +47,8 @@ def _backend(group: AttentionGroup) -> Backend:
 
 
 class TargetCache:
+    single_row_graphs = False  # the back end is faster if told that no request has a draft
+
     def __init__(self, runner: GPUModelRunner, batch: Batch, limits: Limits) -> None:
         self.runner = runner
         self.batch = batch

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from vllm_dflash.compat import drain_transfers, recording_graphs
+from vllm_dflash.compat import drain_transfers, record_graphs
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.attention.graphs import building_backends
 from vllm_dflash.model_executor.messages import ORDER, DraftTree, Order
@@ -38,7 +38,9 @@ from vllm_dflash.model_executor.worker.output import LateDraft, PendingOutput
 from vllm_dflash.model_executor.worker.parts import Parts, make_parts
 from vllm_dflash.model_executor.worker.speculator import DrafterSpeculator, StandIn
 from vllm_dflash.model_executor.worker.tally import Tally
+from vllm_dflash.model_executor.worker.warm_up import compile_threads, run_once
 from vllm_dflash.settings import SETTINGS
+from vllm_dflash.spec_decode.kernels.background import BackgroundCompiler
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Mode
 from vllm_dflash.spec_decode.step.graphs import Graphs
@@ -53,6 +55,7 @@ class Runner(GPUModelRunner):
         self.tally = Tally()
         self.logits_block = LogitsBlock(vllm_config, fallback_drafts(vllm_config), device)
         self.parts: Parts | None = None  # None if we add nothing to the drafts of vLLM's speculator
+        self.compiler = BackgroundCompiler(compile_threads())
         # These exist as long as the cache does. An engine may have no captured step.
         self.step: CapturedStep | None = None
         self.target: TargetModel | None = None
@@ -96,7 +99,8 @@ class Runner(GPUModelRunner):
             num_reqs = largest_batch(self.vllm_config)
             if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
                 num_reqs = min(num_reqs, 2)  # a large batch's memory is counted with its graph
-            drafting.propose(num_reqs, Mode(self.settings.depth))
+            with self.compiler.empty_batch():
+                drafting.propose(num_reqs, Mode(self.settings.depth))
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         with building_backends(self.vllm_config, self.settings):
@@ -143,8 +147,10 @@ class Runner(GPUModelRunner):
             calls = drafts.drafting.calls(self.limits, self.policy.modes)
         if self.handover:
             calls = chain(calls, [(self.handover.stage,)])
-        with recording_graphs(self.vllm_config, self.device) as record:
-            self.graphs.capture(chain(calls, drafts.calls()), record)
+        listed = [*calls, *drafts.calls()]  # the largest of a kind first: the rest reuse its memory
+        warm_up = partial(run_once, listed, self.compiler, self.device)
+        graphs = record_graphs(listed, self.vllm_config, self.device, warm_up)
+        self.graphs.captured = dict(zip(listed, graphs, strict=True))
 
     def profile_cudagraph_memory(self) -> int:
         try:

@@ -1,17 +1,35 @@
-"""Compiles the kernels of experts and adapters at start-up, for steps too large for a graph.
+"""Compiles kernels at start-up. One that a step met first would stall every request for seconds."""
 
-vLLM would compile each variant when a step first needs it, which stalls every request for seconds.
-"""
-
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import torch
+from vllm import envs
+from vllm.platforms import current_platform
+
 from vllm_dflash.model_executor.sizes import ladder, token_sizes
+from vllm_dflash.spec_decode.kernels.background import BackgroundCompiler
+from vllm_dflash.spec_decode.step.graphs import Call
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 ALIGNMENT = 16  # Triton compiles anew by whether each integer argument is a multiple of this
 LORA_LARGE = 128  # from this many tokens on, vLLM's LoRA kernels take other tiles
+
+
+def compile_threads() -> int:
+    """As many as vLLM takes. AMD's compiler can abort when several threads run it."""
+    return envs.VLLM_TRITON_JIT_WARMUP_NUM_THREADS if current_platform.is_cuda() else 1
+
+
+def run_once(calls: Iterable[Call], compiler: BackgroundCompiler, device: torch.device) -> None:
+    """Before their capture, on an empty batch: kernels compile, and libraries set themselves up."""
+    if device.type == "cuda":  # the emulator has nothing to compile
+        with compiler.empty_batch():
+            for function, *arguments in calls:
+                function(*arguments)
+    compiler.finish()
 
 
 def expert_sizes(captured: int, most: int, experts: int, per_token: int) -> list[int]:
@@ -34,6 +52,7 @@ def adapter_sizes(captured: int, most: int) -> list[int]:
 
 
 def compile_large_steps(runner: "GPUModelRunner") -> None:
+    """The kernels of experts and adapters, for steps too large for a graph."""
     config = runner.vllm_config
     model = runner.model_config
     if not config.kernel_config.enable_jit_warmup:

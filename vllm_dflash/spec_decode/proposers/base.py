@@ -110,11 +110,16 @@ class Proposer(DraftSource):
         expand(*state, candidates, vocabulary, guide, level, beam, transition, noised=noised)
 
     def attending(
-        self, query_start_loc: Tensor, num_reqs: int, num_tokens: int, rows_each: int
+        self,
+        query_start_loc: Tensor,
+        num_reqs: int,
+        num_tokens: int,
+        rows_each: int,
+        lone_rows: Tensor | None = None,
     ) -> AbstractContextManager[None]:
         batch = self.batch
-        requests = batch.idx_mapping, batch.num_reqs
-        attn_pass = Pass(self.rows, query_start_loc, *requests, num_reqs, num_tokens, batch.window)
+        counts = batch.idx_mapping, batch.num_reqs, num_reqs, num_tokens
+        attn_pass = Pass(self.rows, query_start_loc, *counts, batch.window, lone_rows)
         return self.drafter.cache.attending(attn_pass, batch, rows_each)
 
 

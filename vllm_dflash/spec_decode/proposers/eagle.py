@@ -52,7 +52,7 @@ class EagleProposer(Proposer):
         super().__init__(drafter)
         batch = drafter.batch
         self.taps = taps
-        self.last_rows_only = last_rows_only
+        self.lone_rows = torch.zeros_like(self.rows.seq_lens) if last_rows_only else None
         self.mrope = None
         if follows_mrope and (of_target := drafter.target_mrope_positions) is not None:
             self.mrope = MropePositions(of_target, batch.max_num_reqs, drafter.max_num_tokens)
@@ -96,10 +96,8 @@ class EagleProposer(Proposer):
     def learn(self, aux_hidden_states: Tensor, query_start_loc: Tensor, verdict: Verdict) -> None:
         num_tokens = len(aux_hidden_states)
         hidden = aux_hidden_states.to(self.drafter.dtype)
-        context_rows(self.rows, query_start_loc, num_tokens, self.batch, verdict, self.lasts)
-        if self.last_rows_only:
-            earlier = self.lasts[:num_tokens] == self.batch.max_num_reqs
-            self.rows.base[:num_tokens].masked_fill_(earlier, 0)
+        outputs = self.lasts, self.lone_rows
+        context_rows(self.rows, query_start_loc, num_tokens, self.batch, verdict, *outputs)
         if self.taps:
             hidden = self.model.combine_hidden_states(hidden)
         hidden = hidden.index_select(0, self.rows.source[:num_tokens])
@@ -107,7 +105,7 @@ class EagleProposer(Proposer):
         if self.mrope:
             positions = self.mrope.committed(self.rows, self.lasts[:num_tokens])
         num_reqs = min(num_tokens, self.batch.max_num_reqs)
-        with self.attending(query_start_loc, num_reqs, num_tokens, COMMITTED_ROWS):
+        with self.attending(query_start_loc, num_reqs, num_tokens, COMMITTED_ROWS, self.lone_rows):
             for_head, for_next = self.forward(hidden, positions)
         self.for_head.index_copy_(0, self.lasts[:num_tokens], for_head)
         self.for_next.index_copy_(0, self.lasts[:num_tokens], for_next)

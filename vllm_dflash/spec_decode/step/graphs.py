@@ -1,6 +1,6 @@
 """CUDA graphs of plain functions."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,11 +14,6 @@ class Graphs:
     def __init__(self) -> None:
         self.captured: dict[Call, torch.cuda.CUDAGraph] = {}
         self.misses = 0
-
-    def capture(self, calls: Iterable[Call], record: Callable[..., torch.cuda.CUDAGraph]) -> None:
-        """Give the largest first, so that the others reuse its memory."""
-        for call in calls:
-            self.captured[call] = record(*call)
 
     def run(self, function: Callable[..., None], *arguments: Hashable) -> None:
         """Replay this call's graph or, if it has none, make the call."""

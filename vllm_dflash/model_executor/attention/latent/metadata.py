@@ -44,6 +44,8 @@ class LatentMetadata(AllDecoding):
                 return
             context = Context(lse, self.flash.context_lens)
         rows = self.rows
+        if rows.attn_pass.lone_rows is not None:
+            out.zero_()  # a NaN in another row could upset the router of the experts
         attend_latent(
             out, query, cache, rows.table, rows.attn_pass, self._tiles(out, cache), scales, context
         )

@@ -33,6 +33,7 @@ class LatentCache(TargetCache):
     def __init__(self, runner: GPUModelRunner, batch: Batch, limits: Limits) -> None:
         super().__init__(runner, batch, limits)
         self.portable = portable.enabled() or not all(map(has_flash, self.groups))
+        self.single_row_graphs = True
 
     def metadata(self, rows: Rows, shape: Shape) -> dict[str, Any]:
         attn_pass = _whole_pass(rows, self.batch, shape.num_tokens)

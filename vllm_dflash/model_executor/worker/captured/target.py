@@ -62,6 +62,8 @@ class TargetModel(Target):
         faster = (short and cache.takes_short) or (decoding and cache.takes_decoding)
         if tree or cache.portable or faster:
             return Shape(size, size, Kernel.SHORT if short else Kernel.LONG, lora)
+        if cache.single_row_graphs and max_query_len == 1 and size <= self.limits.max_requests:
+            return Shape(size, 1, Kernel.BACKEND, lora)
         # FlashAttention sizes its tiles for the longest request, so prompts get their own graphs.
         return Shape(size, min(decode, size) if decoding else size, Kernel.BACKEND, lora)
 
@@ -73,7 +75,7 @@ class TargetModel(Target):
             fits = size <= limits.tree_tokens or self.ranks is not None
             trees = {False, bool(limits.tree_nodes) and fits}
             steps = [(1, tree, context) for tree in sorted(trees) for context in (0.0, length)]
-            steps += [(size, False, math.inf), (1, False, math.inf)]
+            steps += [(longest, False, math.inf) for longest in (size, min(size, 2), 1)]
             shapes = (
                 self.shape(size, longest, tree, context, lora)
                 for lora, (longest, tree, context) in product(self.lora_cases, steps)

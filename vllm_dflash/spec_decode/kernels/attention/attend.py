@@ -19,6 +19,7 @@ from vllm_dflash.spec_decode.buffers import PageTable
 from vllm_dflash.spec_decode.kernels.attention.heads import Heads, load_cached
 from vllm_dflash.spec_decode.kernels.attention.parts import LOG2_E, join, merge, normalised
 from vllm_dflash.spec_decode.kernels.attention.tiles import Pass, Tiles, read_entry
+from vllm_dflash.spec_decode.kernels.background import skippable
 
 FAR = tl.constexpr(1 << 30)  # beyond any position
 
@@ -42,6 +43,7 @@ class Layer(NamedTuple):
     descales: tuple[Tensor | None, ...] = (None, None, None)
 
 
+@skippable
 @triton.jit(do_not_specialize=["lse_stride"])
 def _attend(
     out: tl.tensor, out_stride: tl.tensor, query: tl.tensor, query_stride: tl.tensor,

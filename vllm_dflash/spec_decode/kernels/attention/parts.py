@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.kernels.attention.tiles import MAX_SPLITS, Tiles, read_entry
+from vllm_dflash.spec_decode.kernels.background import skippable
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 JOINED_VALUES = 1024  # at most, for each job of `_join`: all their parts must fit its registers
@@ -59,6 +60,7 @@ def normalised(
     return acc / tl.where(l_i > 0, l_i, 1.0)[:, None]
 
 
+@skippable
 @triton.jit(do_not_specialize=["splittable"])
 def _join(
     out: tl.tensor, out_stride: tl.tensor, entries: tl.tensor, arrivals: tl.tensor,

@@ -26,6 +26,7 @@ class Pass(NamedTuple):
     num_reqs: int
     num_tokens: int
     window: Tensor | None = None  # applies to every layer
+    lone_rows: Tensor | None = None  # each request's one row that attends, if the others need not
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,16 @@ def read_entry(entries: tl.tensor, entry: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit(do_not_specialize=["bound", "size", "splittable"])
 def _plan(
-    entries: tl.tensor, query_start_loc: tl.tensor, idx_mapping: tl.tensor, requests: tl.tensor,
-    bound: tl.tensor, size: tl.tensor, splittable: tl.tensor, GROUP: tl.constexpr,
-    BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
+    entries: tl.tensor, starts: tl.tensor, idx_mapping: tl.tensor, requests: tl.tensor,
+    bound: tl.tensor, size: tl.tensor, splittable: tl.tensor, LONE: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, REQUESTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.arange(0, REQUESTS)
     real = request < tl.minimum(tl.load(requests), bound)
-    ends = tl.load(query_start_loc + request + 1, real, 0)
-    query_lens = ends - tl.load(query_start_loc + request, real, 0)
+    if LONE:
+        query_lens = real.to(tl.int32)
+    else:
+        query_lens = tl.load(starts + request + 1, real, 0) - tl.load(starts + request, real, 0)
     tiles = tl.cdiv(query_lens * GROUP, BLOCK_M)
     total = tl.sum(tiles)
     splits = tl.minimum(tl.maximum(splittable // tl.maximum(total, 1), 1), MAX_SPLITS)
@@ -65,12 +68,14 @@ def _plan(
     before = tl.cumsum(tiles, 0)[None, :] <= tile[:, None]  # the requests that end before a tile
     owner = tl.sum(before.to(tl.int32), axis=1)
     used = tile < total
-    first = tl.load(query_start_loc + owner, used, 0) * GROUP
+    start = tl.load(starts + owner, used, 0)
+    end = start + used.to(tl.int32) if LONE else tl.load(starts + owner + 1, used, 0)
+    first = start * GROUP
     first += (tile - tl.sum(tl.where(before, tiles[None, :], 0), axis=1)) * BLOCK_M
     fields = entries + entry * 4
     inside = entry < size
     tl.store(fields, first, mask=inside)
-    tl.store(fields + 1, tl.load(query_start_loc + owner + 1, used, 0) * GROUP, mask=inside)
+    tl.store(fields + 1, end * GROUP, mask=inside)
     tl.store(fields + 2, tl.load(idx_mapping + owner, used, 0), mask=inside)
     tl.store(fields + 3, entry % splits * 256 + splits, mask=inside)
 
@@ -79,11 +84,12 @@ def plan_tiles(attn_pass: Pass, heads: int, group: int, tuning: Tuning) -> Tiles
     splittable = max(tuning.programs // heads, 1)
     size = max(attn_pass.num_tokens * group // tuning.block_m + attn_pass.num_reqs, splittable)
     entries = attn_pass.count.new_empty(size, 4)
+    lone = attn_pass.lone_rows
     _plan[(triton.cdiv(size, 16),)](
-        entries=entries, query_start_loc=attn_pass.query_start_loc,
+        entries=entries, starts=attn_pass.query_start_loc if lone is None else lone,
         idx_mapping=attn_pass.idx_mapping, requests=attn_pass.count, bound=attn_pass.num_reqs,
-        size=size, splittable=splittable, GROUP=group, BLOCK_M=tuning.block_m,
-        REQUESTS=triton.next_power_of_2(len(attn_pass.idx_mapping)), BLOCK=16,
+        size=size, splittable=splittable, LONE=lone is not None, GROUP=group, BLOCK=16,
+        BLOCK_M=tuning.block_m, REQUESTS=triton.next_power_of_2(len(attn_pass.idx_mapping)),
     )  # fmt: skip
     # After the plan, so that attention that starts early finds the entries complete.
     arrivals = entries.new_zeros(splittable * heads)

@@ -6,6 +6,7 @@ from torch import Tensor
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Tree
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.drafting.calibration import COST_UNIT
 from vllm_dflash.spec_decode.kernels.text import text_of
 from vllm_dflash.spec_decode.nodes import NODES, POOL, Span
@@ -47,6 +48,7 @@ def _best_chain(
     return (climb >= 0) & (reached == node)
 
 
+@skippable
 @triton.jit
 def _arrange(
     tree: Tree, pool: Pool, batch: Batch, bin_costs: tl.tensor, JUMPS: tl.constexpr,

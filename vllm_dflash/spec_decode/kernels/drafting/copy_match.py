@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.text import text_of
 
 LONGEST = 16  # a longer match is no better evidence
@@ -66,6 +67,7 @@ def copy_of(
     return matched, text + source, period, count
 
 
+@skippable
 @triton.jit
 def _match(
     out: tl.tensor, batch: Batch, families: tl.tensor, SLOTS: tl.constexpr, SIZE: tl.constexpr,

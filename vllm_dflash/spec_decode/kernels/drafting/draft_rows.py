@@ -13,9 +13,9 @@ BLOCK = 256
 
 @triton.jit(do_not_specialize=["count"])
 def _context_rows(
-    rows: Rows, lasts: tl.tensor, query_start_loc: tl.tensor, count: tl.tensor, batch: Batch,
-    verdict: Verdict, nowhere: tl.tensor, STEPS: tl.constexpr, NODES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    rows: Rows, lasts: tl.tensor, lone_rows: tl.tensor, query_start_loc: tl.tensor,
+    count: tl.tensor, batch: Batch, verdict: Verdict, nowhere: tl.tensor, STEPS: tl.constexpr,
+    NODES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = row < count
@@ -36,11 +36,16 @@ def _context_rows(
     tl.store(rows.positions + row, tl.where(real, cache_pos, 0), mask=inside)
     tl.store(rows.request + row, tl.where(real, request, 0), mask=inside)
     tl.store(rows.cache_pos + row, tl.where(real, cache_pos, -1), mask=inside)
-    tl.store(rows.base + row, tl.where(real, cache_pos + 1, 0), mask=inside)
+    is_last = real & (index == kept - 1)
+    attends = real
+    if lone_rows is not None:
+        attends = is_last
+        tl.store(lone_rows + request, row, mask=is_last & inside)
+    tl.store(rows.base + row, tl.where(attends, cache_pos + 1, 0), mask=inside)
     tl.store(rows.mask + row, 0, mask=inside)
     tl.store(rows.source + row, tl.where(real, start + node, 0), mask=inside)
     if lasts is not None:
-        tl.store(lasts + row, tl.where(real & (index == kept - 1), req_idx, nowhere), mask=inside)
+        tl.store(lasts + row, tl.where(is_last, req_idx, nowhere), mask=inside)
 
 
 def context_rows(
@@ -50,15 +55,18 @@ def context_rows(
     batch: Batch,
     verdict: Verdict,
     lasts: Tensor | None = None,
+    lone_rows: Tensor | None = None,
 ) -> None:
     """The tokens that a step committed, where the target's pass had each request's rows.
 
     A row's input is the token after it, and its source is the target's row. `lasts` gets the
-    `req_idx` at each request's last token, and `max_num_reqs` elsewhere.
+    `req_idx` at each request's last token, and `max_num_reqs` elsewhere. Given `lone_rows`, only
+    those tokens attend, and it gets their rows.
     """
     _context_rows[(triton.cdiv(num_tokens, BLOCK),)](
         rows=rows,
         lasts=lasts,
+        lone_rows=lone_rows,
         query_start_loc=query_start_loc,
         count=num_tokens,
         batch=batch,

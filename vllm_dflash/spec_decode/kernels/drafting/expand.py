@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.drafting.calibration import (
     GRADES,
     bin_of,
@@ -58,6 +59,7 @@ class Vocabulary(NamedTuple):
     to_draft: Tensor  # its id for each of the target's, or -1
 
 
+@skippable
 @triton.jit(
     do_not_specialize=[
         "request_stride", "beam_stride", "num_embeds", "confidence_stride", "gate_stride", "levels",

@@ -5,6 +5,7 @@ from torch import Tensor
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.drafting.calibration import (
     AGREED,
     ALONE,
@@ -68,6 +69,7 @@ def _graft(
     tl.store(pool.bin + at, bin)
 
 
+@skippable
 @triton.jit(do_not_specialize=["drafted"])
 def _graft_copy(
     pool: Pool, batch: Batch, drafted: tl.tensor, matches: tl.tensor, SCANNERS: tl.constexpr,
@@ -95,6 +97,7 @@ def graft_copy(pool: Pool, batch: Batch, matches: Tensor, span: Span) -> None:
     )
 
 
+@skippable
 @triton.jit(do_not_specialize=["drafted"])
 def _graft_forced(
     pool: Pool, batch: Batch, drafted: tl.tensor, forced: tl.tensor, STRIDE: tl.constexpr,

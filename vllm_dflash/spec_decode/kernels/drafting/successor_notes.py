@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Tree
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.drafting.successor_table import (
     KEPT,
     LARGEST_LOGIT,
@@ -98,6 +99,7 @@ def _step_back(
     return token, tl.load(tree.parent + at + node, draft, 0), tl.where(draft, pos, pos - 1)
 
 
+@skippable
 @triton.jit(do_not_specialize=["first", "count"])
 def _claim(
     notes: Notes, table: SuccessorTable, rows: Verified, tree: Tree, batch: Batch,
@@ -144,6 +146,7 @@ def _claim(
     tl.atomic_max(table.claims + slot, -entry + NOWHERE, mask=keys != 0, sem="relaxed")
 
 
+@skippable
 @triton.jit(do_not_specialize=["count"])
 def _write(
     table: SuccessorTable, notes: Notes, count: tl.tensor,

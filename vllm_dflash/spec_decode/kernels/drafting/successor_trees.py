@@ -3,6 +3,7 @@
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.drafting.calibration import bin_of, odds_step
 from vllm_dflash.spec_decode.kernels.drafting.candidates import noise_of
 from vllm_dflash.spec_decode.kernels.drafting.expand import UNIT
@@ -37,6 +38,7 @@ def _of_parent(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(chosen, values[None, :], 0), axis=1)
 
 
+@skippable
 @triton.jit(do_not_specialize=["depth", "beam"])
 def _grow(
     pool: Pool, batch: Batch, table: SuccessorTable, penalties: Penalties, depth: tl.tensor,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vllm_dflash.compat import tl, triton
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.recurrent.pages import (
     Pages,
     Scratch,
@@ -88,6 +89,7 @@ def _path_row(
     return tl.load(routes.query_start + request) + depth
 
 
+@skippable
 @triton.jit
 def _write_states(
     layers: Layers, pages: Pages, scratch: Scratch, routes: Routes, paths: tl.tensor,
@@ -148,6 +150,7 @@ def _copy(to: tl.tensor, source: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.const
         tl.store(to + offsets, tl.load(source + offsets, offsets < COUNT), offsets < COUNT)
 
 
+@skippable
 @triton.jit
 def _write_logs(
     layers: Layers, pages: Pages, scratch: Scratch, routes: Routes, paths: tl.tensor,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_dflash.compat import tl, triton
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.recurrent.pages import Pages, Scratch
 from vllm_dflash.spec_decode.kernels.recurrent.routes import (
     BLOCK_FIELDS,
@@ -15,6 +16,7 @@ from vllm_dflash.spec_decode.kernels.recurrent.routes import (
 ELEMENTS = 2048  # of one program
 
 
+@skippable
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["blocks"])
 def _convolve(
     qkv: tl.tensor, out: tl.tensor, inputs: tl.tensor, input_stride: tl.tensor, weight: tl.tensor,

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from vllm_dflash.compat import tl, triton
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.recurrent.routes import (
     CHUNK_FIELDS,
     FIRST_ROW,
@@ -62,6 +63,7 @@ def _invert(lower: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor
     return inverse
 
 
+@skippable
 @triton.jit(do_not_specialize=["first_chunk"])
 def _solve(
     solution: Solution, qkv: tl.tensor, gates: DeltaGates, routes: Routes, first_chunk: tl.tensor,

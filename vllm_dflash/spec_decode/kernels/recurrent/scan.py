@@ -7,6 +7,7 @@ drafts there are, and holds it in registers through a whole prompt.
 from torch import Tensor
 
 from vllm_dflash.compat import current_platform, tl, triton
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.recurrent.delta_rule import (
     DeltaGates,
     Solution,
@@ -77,6 +78,7 @@ def _run_chunk(
     return updates, k, decays
 
 
+@skippable
 @triton.jit(do_not_specialize=["first_chunk"], do_not_specialize_on_alignment=["blocks"])
 def _scan(
     out: tl.tensor, qkv: tl.tensor, rule: tl.tensor, inputs: tl.tensor,

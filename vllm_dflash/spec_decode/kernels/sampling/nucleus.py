@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_dflash.compat import gumbel_noised_argmax, tl, triton
 from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.kernels.background import skippable
 
 BLOCK = 8192
 
@@ -38,6 +39,7 @@ def _is_outside(
     return (mass_before > 0) & (mass_before >= p * tl.sum(total))  # false for NaN
 
 
+@skippable
 @triton.jit
 def _redraw(
     tokens: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor, vocab: tl.tensor,

@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Masks, Pool, Tree
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.sampling.lists import (
     DROPPED,
     SWEEP,
@@ -54,6 +55,7 @@ def _finish(
     return logits
 
 
+@skippable
 @triton.jit
 def _sweep(
     out: tl.tensor, raw: tl.tensor, raw_stride: tl.tensor, requests: tl.tensor, nodes: tl.tensor,
@@ -76,6 +78,7 @@ def _sweep(
     tl.store(out + index * batch.vocab_size + tokens, logits, inside)
 
 
+@skippable
 @triton.jit
 def _follow_lists(
     out: tl.tensor, requests: tl.tensor, nodes: tl.tensor, tree: Tree, batch: Batch, rules: Rules,
@@ -147,6 +150,7 @@ def steer(
     return out
 
 
+@skippable
 @triton.jit(do_not_specialize=["per_request", "level", "level_step"])
 def _steer_drafts(
     logits: tl.tensor, stride: tl.tensor, size: tl.tensor, to_draft: tl.tensor, pool: Pool,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_dflash.compat import gumbel_noised_argmax, tl, triton
 from vllm_dflash.spec_decode.batch import Batch
+from vllm_dflash.spec_decode.kernels.background import skippable
 
 GROUP = 256
 GROUPS_EACH = 16
@@ -29,6 +30,7 @@ def _group_maxima(
         tl.store(maxima + row * GROUPS + group, tl.max(block, axis=1))
 
 
+@skippable
 @triton.jit
 def _draw(
     tokens: tl.tensor, maxima: tl.tensor, logits: tl.tensor, requests: tl.tensor,

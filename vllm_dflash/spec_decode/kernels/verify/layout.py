@@ -3,6 +3,7 @@
 from vllm_dflash.compat import tl, triton
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import LogitsRows, Rows, Tree
+from vllm_dflash.spec_decode.kernels.background import skippable
 from vllm_dflash.spec_decode.kernels.drafting.arrange import COST_BITS, COSTLIEST
 from vllm_dflash.spec_decode.kernels.text import request_of
 from vllm_dflash.spec_decode.nodes import NODES
@@ -10,6 +11,7 @@ from vllm_dflash.spec_decode.nodes import NODES
 BLOCK = 256
 
 
+@skippable
 @triton.jit
 def _share_budget(
     tree: Tree, batch: Batch, REQUESTS: tl.constexpr, DRAFTS: tl.constexpr, NODES: tl.constexpr
@@ -46,6 +48,7 @@ def share_budget(tree: Tree, batch: Batch, num_reqs: int, drafts: int) -> None:
     )
 
 
+@skippable
 @triton.jit
 def _offsets(
     rows: Rows, logits: LogitsRows, tree: Tree, batch: Batch, size: tl.tensor, SIZE: tl.constexpr

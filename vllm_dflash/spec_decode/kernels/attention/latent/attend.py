@@ -18,6 +18,7 @@ from vllm_dflash.spec_decode.kernels.attention.attend import FAR, Context
 from vllm_dflash.spec_decode.kernels.attention.heads import load_cached
 from vllm_dflash.spec_decode.kernels.attention.parts import LOG2_E, join
 from vllm_dflash.spec_decode.kernels.attention.tiles import Pass, Tiles, read_entry
+from vllm_dflash.spec_decode.kernels.background import skippable
 
 
 class Query(NamedTuple):
@@ -34,6 +35,7 @@ class Scales(NamedTuple):
     cache: Tensor | None = None
 
 
+@skippable
 @triton.jit(do_not_specialize=["lse_stride"])
 def _attend_latent(
     out: tl.tensor, out_stride: tl.tensor, q_latent: tl.tensor, q_latent_stride: tl.tensor,
