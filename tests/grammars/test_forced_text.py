@@ -26,8 +26,8 @@ def request_with(tokenizer, source, read=""):
     compiled = xgrammar.GrammarCompiler(info).compile_grammar(source)
     grammar = XgrammarGrammar(tiny.VOCAB, xgrammar.GrammarMatcher(compiled), compiled)
     assert grammar.matcher.accept_string(read)
-    structured = SimpleNamespace(grammar=grammar, structured_output_key=source)
-    return SimpleNamespace(structured_output_request=structured, cache_salt=None)
+    structured = SimpleNamespace(structured_output_key=source)
+    return SimpleNamespace(structured_output_request=structured, cache_salt=None), grammar
 
 
 DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40 ::= "a"'
@@ -46,10 +46,10 @@ DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40 ::
     ids=["endless", "repeated", "doubling", "a key", "may end", "a choice"],
 )
 def test_forced_text(tokenizer, source, text):
-    request = request_with(tokenizer, source)
-    matcher = request.structured_output_request.grammar.matcher
+    request, grammar = request_with(tokenizer, source)
+    matcher = grammar.matcher
     before = matcher._debug_print_internal_state()
-    tokens = forced.ForcedTexts(tiny.VOCAB, DEPTH).of(request, math.inf)
+    tokens = forced.ForcedTexts(tiny.VOCAB, DEPTH).of(request, grammar, math.inf)
     assert tokens == tokenizer.encode(text, add_special_tokens=False)
     assert matcher._debug_print_internal_state() == before
 
@@ -57,11 +57,11 @@ def test_forced_text(tokenizer, source, text):
 def test_a_state_is_searched_once_wherever_it_occurs_and_few_are_kept(tokenizer, monkeypatch):
     texts, source = forced.ForcedTexts(tiny.VOCAB, DEPTH), 'root ::= [0-9]* "=abcdef" [0-9]'
     for read in "1=", "12345=":
-        assert tokenizer.decode(texts.of(request_with(tokenizer, source, read), 1)) == "abcdef"
+        assert tokenizer.decode(texts.of(*request_with(tokenizer, source, read), 1)) == "abcdef"
     assert len(texts.known) == 1
     monkeypatch.setattr(forced, "KEPT_STATES", 2)
     for read in "=a", "=ab", "=abc":
-        texts.of(request_with(tokenizer, source, read), 1)
+        texts.of(*request_with(tokenizer, source, read), 1)
         assert len(texts.known) <= 2
 
 
@@ -69,4 +69,4 @@ def test_a_rule_goes_on_into_its_own_caller(tokenizer):
     source = 'root ::= word "1" [ab] word "2" [ab]\nword ::= "(" word ")" | "xyz"'
     texts = forced.ForcedTexts(tiny.VOCAB, DEPTH)
     for read, rest in ("x", "yz1"), ("xyz1ax", "yz2"), ("(x", "yz)1"):
-        assert tokenizer.decode(texts.of(request_with(tokenizer, source, read), 1)) == rest
+        assert tokenizer.decode(texts.of(*request_with(tokenizer, source, read), 1)) == rest

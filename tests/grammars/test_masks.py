@@ -12,7 +12,7 @@ import torch
 
 from tests.support import tiny
 from vllm_dflash.model_executor.messages import DraftTree
-from vllm_dflash.model_executor.scheduler.grammars import jobs, masks, strings
+from vllm_dflash.model_executor.scheduler.grammars import cursor, jobs, masks, states
 from vllm_dflash.model_executor.scheduler.grammars.fallback import ready_to_roll_back
 from vllm_dflash.model_executor.scheduler.grammars.lines import Lines
 from vllm_dflash.model_executor.scheduler.grammars.tree_walks import paths_of
@@ -31,19 +31,22 @@ def call(schema):
 
 
 NESTED = fields(a=TEXT, b={"type": "array", "items": TEXT}, c=fields(a=TEXT))
-# Each one's kind, its source, and whether xgrammar is spared some of it.
+OPEN = fields(ab={"type": "boolean"}) | {"additionalProperties": TEXT}
+WORD_OR_TEXT = [fields(a={"const": "aab"}, b={"type": "null"}), fields(a=TEXT, c=TEXT)]
+LIMITED = fields(a=TEXT | {"maxLength": 9}, b=TEXT | {"pattern": "^a.*b$"})
+OPTIONAL = fields(a={"enum": ["ab", "a~"]}, b={"anyOf": [{"$ref": "#/$defs/T"}, {"type": "null"}]})
+BOTH = "xgrammar", "guidance"
+# Each one's kind, its source, and the back ends whose parsers are spared its strings.
 GRAMMARS = {
-    "nested": ("JSON", NESTED, True),
-    "any object": ("JSON_OBJECT", {}, True),
-    "other keys": ("JSON", fields(ab={"type": "boolean"}) | {"additionalProperties": TEXT}, True),
-    "a word or any text": (
-        "JSON",
-        {"anyOf": [fields(a={"const": "aab"}, b={"type": "null"}), fields(a=TEXT, c=TEXT)]},
-        True,
-    ),
-    "limited": ("JSON", fields(a=TEXT | {"maxLength": 9}, b=TEXT | {"pattern": "^a.*b$"}), False),
-    "tool call": ("STRUCTURAL_TAG", call(NESTED), True),
+    "nested": ("JSON", NESTED, BOTH),
+    "any object": ("JSON_OBJECT", {}, BOTH),
+    "other keys": ("JSON", OPEN, BOTH),
+    "optional": ("JSON", OPTIONAL | {"$defs": {"T": TEXT}}, BOTH),
+    "a word or any text": ("JSON", {"anyOf": WORD_OR_TEXT}, ["xgrammar"]),
+    "limited": ("JSON", LIMITED, []),
+    "tool call": ("STRUCTURAL_TAG", call(NESTED), ["xgrammar"]),
 }
+SEEDS = 10
 WORDS = ['{"', '":', '":"', '",', '","', '"}', '"]', '"}}', 'a"', 'b",', "aa", "ab", "\\n", '\\"']
 
 
@@ -61,7 +64,7 @@ def tokenizer():
 
 
 def start(tokenizer, backend, kind, source):
-    """Our `Grammars`, a request, and plain decoding's grammar."""
+    """Our `Grammars`, and a function that gives a request and plain decoding's grammar."""
     from vllm.v1.structured_output import backend_guidance, backend_xgrammar
     from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
@@ -74,15 +77,22 @@ def start(tokenizer, backend, kind, source):
     )
     compiler = kinds[backend](config, tokenizer, size)
     key = StructuredOutputOptions[kind], source if isinstance(source, str) else json.dumps(source)
-    state = SimpleNamespace(grammar=compiler.compile_grammar(*key), structured_output_key=key)
-    request = SimpleNamespace(request_id="id", structured_output_request=state, cache_salt=None)
     manager = mock.Mock()
     manager._get_constraint_bounds.return_value.constraint_start = 0
-    return (
-        masks.Grammars(manager, config, timed=False),
-        request,
-        Plain(compiler.compile_grammar(*key)),
-    )
+    grammars = masks.Grammars(manager, config, timed=False)
+
+    def new_request(cache_salt=None, stops=None, read=0):
+        grammar, plain = (compiler.compile_grammar(*key, stops) for _ in range(2))
+        request = SimpleNamespace(
+            request_id="id",
+            structured_output_request=SimpleNamespace(grammar=grammar, structured_output_key=key),
+            cache_salt=cache_salt,
+            num_output_tokens=read,
+        )
+        grammars.track(request)
+        return request, Plain(plain)
+
+    return grammars, new_request
 
 
 class Plain:
@@ -132,31 +142,35 @@ def draw(allowed, rng, favourites):
     return rng.choice(liked if liked and rng.random() < 0.6 else allowed)
 
 
-@pytest.mark.parametrize("backend", ["xgrammar", pytest.param("guidance", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
 @pytest.mark.parametrize("name", GRAMMARS)
 def test_masks_are_plain_decodings(tokenizer, backend, name, monkeypatch):
-    kind, source, skips = GRAMMARS[name]
+    kind, source, skipping = GRAMMARS[name]
     if backend == "guidance" and kind == "STRUCTURAL_TAG":
         kind, source = "GRAMMAR", f'start: "<f>" call "</f>"\ncall: %json {json.dumps(NESTED)}'
     favourites = {*range(257, len(tokenizer)), *tokenizer.encode('ab,"')}
+    grammars, new_request = start(tokenizer, backend, kind, source)
     skipped = ended = 0
-    for seed in range(6):
+    for seed in range(SEEDS):  # each request meets what those before it have left
         rng = random.Random(seed)
-        grammars, request, plain = start(tokenizer, backend, kind, source)
+        request, plain = new_request()
         ours = request.structured_output_request.grammar
         monkeypatch.setattr(masks, "mask_threads", lambda cores=1 + seed % 2 * 3: cores)
         monkeypatch.setattr(jobs, "ALONE", seed // 2 % 2)
+        monkeypatch.setattr(cursor, "NEW_STATES", 64 if seed % 3 else 4)
+        monkeypatch.setattr(states, "SETTLED", 1 if seed % 4 == 3 else 10**6)
         for _ in range(60):
             tree, wanted = grow(plain, rng, favourites)
             forced = grammars.forced_text(request)
             assert plain.after([]).validate_tokens(forced) == forced
             made = grammars.masks([request], {"id": tree}, 64)
-            skipped += getattr(ours, "string", None) is not None
+            skipped += ours.state.in_string
             for node, (line, want) in enumerate(zip(made.lines[0], wanted, strict=True)):
-                if want is not None:
+                if want is None:
+                    if wanted[tree.parents[node]] is not None:
+                        assert line < 0 or not made.grammar_bitmask[line].any()
+                elif line >= 0 or node == 0 or states.SETTLED > 1:
                     assert line >= 0 and (made.grammar_bitmask[line] == want).all()
-                elif wanted[tree.parents[node]] is not None:
-                    assert line < 0 or not made.grammar_bitmask[line].any()
             leaf = rng.choice([node for node, want in enumerate(wanted) if want is not None])
             output = [tree.tokens[node] for node in paths_of(tree)[leaf]]
             output.append(draw(tokens_in(wanted[leaf], plain.vocab_size), rng, favourites))
@@ -171,37 +185,77 @@ def test_masks_are_plain_decodings(tokenizer, backend, name, monkeypatch):
             if ours.is_terminated():
                 ended += 1
                 break
-        grammars.shutdown()
+    grammars.shutdown()
     assert ended
-    assert bool(skipped) == (skips and backend == "xgrammar")
+    assert bool(skipped) == (backend in skipping)
 
 
-def test_a_strings_text_costs_no_walk_and_one_line(tokenizer):
-    grammars, request, _ = start(tokenizer, "xgrammar", "JSON", NESTED)
-    grammar = request.structured_output_request.grammar
-    assert grammar.accept_tokens("id", tokenizer.encode('{"a":"'))
-    tree = DraftTree([0, *tokenizer.encode("some text")], [0, *range(9)])
-    grammars.masks([request], {"id": tree}, 64)
-    with mock.patch.object(grammar, "matcher", None):
-        assert grammar.accept_tokens("id", tree.tokens[1:])
-        assert grammars.forced_text(request) == []
-        made = grammars.masks([request] * 3, {"id": tree}, 64)
-    assert len(made.grammar_bitmask) == 1 and made.lines.tolist() == [[0] * 10] * 3
+def answer(grammars, request, tokens):
+    """Drafted four tokens at a time. Returns each token's mask."""
+    found = []
+    for first in range(0, len(tokens), 4):
+        taken = tokens[first : first + 4]
+        grammars.forced_text(request)
+        tree = DraftTree([0, *taken[:-1]], [0, *range(len(taken) - 1)])
+        made = grammars.masks([request], {"id": tree}, 64)
+        found += [made.grammar_bitmask[line].tolist() for line in made.lines[0] if line >= 0]
+        assert request.structured_output_request.grammar.accept_tokens("id", taken)
+    return found
 
 
-def test_few_grammars_are_remembered(tokenizer, monkeypatch):
-    monkeypatch.setattr(strings, "KEPT_GRAMMARS", 2)
-    known = strings.Strings(len(tokenizer))
-    array = {"type": "array", "items": TEXT}
-    for schema, text in (fields(b=TEXT), '{"b":"'), (array, '["'), (fields(a=TEXT), '{"a":"'):
-        state = start(tokenizer, "xgrammar", "JSON", schema)[1].structured_output_request
-        assert state.grammar.accept_tokens("id", tokenizer.encode(text))
-        assert known.around(state.grammar, state.structured_output_key)
-        assert len(known.rules) <= 2
+def nested(tokenizer, a, b):
+    text = json.dumps({"a": a, "b": [b, a], "c": {"a": b}}, separators=(",", ":"))
+    return [*tokenizer.encode(text), tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
+def test_answers_that_differ_only_inside_strings_need_no_parser(tokenizer, backend):
+    grammars, new_request = start(tokenizer, backend, "JSON", NESTED)
+    for length in range(1, 17):
+        answer(grammars, new_request()[0], nested(tokenizer, "x" * length, "y\n" * (length // 4)))
+    request, plain = new_request()
+    ours = request.structured_output_request.grammar
+    tokens = nested(tokenizer, "some other text", "on\ntwo lines")
+    with mock.patch.object(ours, "_parser", None):
+        found = answer(grammars, request, tokens)
+    assert found == [plain.mask_after(tokens[:i]).tolist() for i in range(len(tokens))]
+    assert ours.is_terminated()
+
+
+@pytest.mark.parametrize("differs", [dict(cache_salt="salt"), dict(stops={0, 5}), dict(read=1)])
+def test_states_are_not_shared_with_another_tenant_or_a_parser_that_differs(tokenizer, differs):
+    _, new_request = start(tokenizer, "xgrammar", "JSON", NESTED)
+    requests = [new_request(**each)[0] for each in ({}, {}, differs)]
+    first, same, other = (each.structured_output_request.grammar.state for each in requests)
+    assert first is same and first is not other
+
+
+@pytest.mark.parametrize("limit", ["KEPT_STATES", "KEPT_MASKS", "KEPT_GRAMMARS"])
+def test_masks_stay_right_when_the_states_are_forgotten(tokenizer, monkeypatch, limit):
+    monkeypatch.setattr(states, limit, 1)
+    grammars, new_request = start(tokenizer, "xgrammar", "JSON", NESTED)
+    tokens = nested(tokenizer, "one", "two")
+    starts = set()
+    for _ in range(3):
+        request, plain = new_request()
+        starts.add(request.structured_output_request.grammar.state)
+        wanted = [plain.mask_after(tokens[:i]).tolist() for i in range(len(tokens))]
+        assert answer(grammars, request, tokens) == wanted
+    assert len(starts) == 3
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
+def test_a_token_that_the_grammar_forbids_is_refused_in_a_known_state(tokenizer, backend):
+    grammars, new_request = start(tokenizer, backend, "JSON", NESTED)
+    answer(grammars, new_request()[0], nested(tokenizer, "one", "two"))
+    for text in '{"b', '{"a":"one\n':
+        grammar = new_request()[0].structured_output_request.grammar
+        assert not grammar.accept_tokens("id", tokenizer.encode(text))
 
 
 def test_a_slow_grammar_gets_only_its_roots_mask_and_no_forced_text(tokenizer):
-    grammars, request, plain = start(tokenizer, "guidance", "REGEX", "a{500}")
+    grammars, new_request = start(tokenizer, "guidance", "REGEX", "a{500}")
+    request, plain = new_request()
     assert grammars.forced_text(request)
     grammars.jobs.time_limit = 0
     tree = DraftTree([0, *grammars.forced_text(request)[:2]], [0, 0, 1])

@@ -206,6 +206,8 @@ class Scheduler(scheduler.Scheduler):
             and request.use_structured_output
             and not request.is_prefill_chunk
         ]
+        for request in requests:
+            self.grammars.track(request)
         order = ORDER.of(output)
         if not order.captured:
             synchronous = not self.scheduler_config.async_scheduling

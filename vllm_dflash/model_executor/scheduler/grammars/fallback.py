@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from vllm.v1.request import Request
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 
-from vllm_dflash.model_executor.scheduler.grammars.strings import Skipping
+from vllm_dflash.model_executor.scheduler.grammars.cursor import Cursor
+from vllm_dflash.model_executor.scheduler.grammars.states import Parser
 
 
 class Disposable(GuidanceGrammar):
@@ -14,19 +15,22 @@ class Disposable(GuidanceGrammar):
         """Some of llguidance's grammars cannot, and nothing reads this copy again."""
 
 
+def _for_drafts(cursor: Cursor) -> Parser:
+    if isinstance(own := cursor.parser(), GuidanceGrammar):
+        return Disposable(**vars(own) | {"ll_matcher": own.ll_matcher.deep_copy()})
+    return own
+
+
 @contextmanager
 def ready_to_roll_back(requests: Iterable[Request]) -> Iterator[None]:
     kept = []
     for request in requests:
         state = request.structured_output_request
-        own = state.grammar
-        if isinstance(own, Skipping):
-            own.string = None
-        elif isinstance(own, GuidanceGrammar):
-            kept.append((state, own))
-            state.grammar = Disposable(**vars(own) | {"ll_matcher": own.ll_matcher.deep_copy()})
+        if isinstance(state.grammar, Cursor):
+            kept.append((state, state.grammar))
+            state.grammar = _for_drafts(state.grammar)
     try:
         yield
     finally:
-        for state, own in kept:
-            state.grammar = own
+        for state, cursor in kept:
+            state.grammar = cursor

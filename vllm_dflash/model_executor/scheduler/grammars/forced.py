@@ -9,6 +9,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
+from vllm_dflash.model_executor.scheduler.grammars.states import Parser
 from vllm_dflash.model_executor.scheduler.grammars.vocabulary import Vocabulary
 
 KEPT_STATES = 16384
@@ -34,14 +35,14 @@ class ForcedTexts:
         self.vocab: Vocabulary | None = None
         self.known: dict[int, Forced] = {}
 
-    def of(self, request: Request, time_limit: float) -> list[int]:
-        structured = request.structured_output_request
-        grammar = structured.grammar
+    def of(self, request: Request, grammar: Parser, time_limit: float) -> list[int]:
         if isinstance(grammar, GuidanceGrammar):
             # On a copy: llguidance ends a long search by leaving the matcher in error.
             return grammar.ll_matcher.deep_copy().compute_ff_tokens()[: self.max_draft_len]
-        if not isinstance(grammar, XgrammarGrammar):
-            return []
+        return self._recall(request, grammar, time_limit)
+
+    def _recall(self, request: Request, grammar: XgrammarGrammar, time_limit: float) -> list[int]:
+        structured = request.structured_output_request
         state = _POSITIONS.sub("", grammar.matcher._debug_print_internal_state())
         key = hash((structured.structured_output_key, request.cache_salt, state))
         forced = self.known.get(key)

@@ -1,7 +1,7 @@
 """What the scheduler asks of the grammars in a captured step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,11 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from vllm_dflash.model_executor.messages import DraftTree, TreeMasks
 from vllm_dflash.model_executor.scheduler.grammars import tree_walks
+from vllm_dflash.model_executor.scheduler.grammars.cursor import Cursor
 from vllm_dflash.model_executor.scheduler.grammars.forced import ForcedTexts
 from vllm_dflash.model_executor.scheduler.grammars.jobs import Job, Jobs, mask_threads
 from vllm_dflash.model_executor.scheduler.grammars.lines import Lines
-from vllm_dflash.model_executor.scheduler.grammars.strings import Skipping, Strings
+from vllm_dflash.model_executor.scheduler.grammars.states import Automata
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -34,23 +35,28 @@ class Grammars:
         self.manager = manager
         self.vocab_size = config.model_config.get_vocab_size()
         self.forced = ForcedTexts(self.vocab_size, config.num_speculative_tokens)
-        self.strings = Strings(self.vocab_size)
+        self.automata = Automata()
         self.lines = Lines(self.vocab_size, config.max_concurrent_batches)
         self.jobs = Jobs(TIME_LIMIT if timed else math.inf)
         self.special: frozenset[int] | None = None  # tokens that spell no text
 
+    def track(self, request: Request) -> None:
+        """Puts a `Cursor` in place of its grammar, if that is xgrammar's or llguidance's."""
+        state = request.structured_output_request
+        if type(state.grammar) in (XgrammarGrammar, GuidanceGrammar):
+            state.grammar = Cursor(request, state.grammar, self.automata)
+
     def forced_text(self, request: Request) -> list[int]:
         """The tokens that must come next, as far as the grammar leaves no choice of text."""
-        grammar = request.structured_output_request.grammar
-        if isinstance(grammar, Skipping) and grammar.string:
+        cursor = request.structured_output_request.grammar
+        if not isinstance(cursor, Cursor) or cursor.is_terminated():
             return []
-        if (
-            request.request_id in self.jobs.slow
-            or grammar.is_terminated()
-            or self._reasons(request)
-        ):
+        state = cursor.state
+        if request.request_id in self.jobs.slow or state.forced == [] or self._reasons(request):
             return []
-        return self.forced.of(request, self.jobs.time_limit)
+        if state.forced is None:
+            state.forced = self.forced.of(request, cursor.parser(), self.jobs.time_limit)
+        return state.forced
 
     def masks(
         self, requests: Sequence[Request], trees: Mapping[str, DraftTree], most: int
@@ -61,32 +67,31 @@ class Grammars:
         own = [DraftTree(tree.tokens[:most], tree.parents[:most]) for tree in own]
         sizes = [len(tree.tokens) for tree in own]
         self.lines.start(sum(sizes))
-        cores = mask_threads()
-        parts = max(1, min(cores // max(len(requests), 1), MAX_PARTS))
-        jobs: list[Job] = []
         numbers: list[list[int]] = []  # of each request's lines
-        copied: dict[int, list[bytes | None]] = {}  # llguidance's masks, by position
+        unknown: dict[int, Cursor] = {}  # by position
+        jobs: list[Job] = []
         for request, tree in zip(requests, own, strict=True):
             grammar = request.structured_output_request.grammar
             if self._reasons(request):
                 numbers.append(self._while_reasoning(request, tree))
             elif grammar.is_terminated():
                 numbers.append([self.lines.add(_all_but(self.vocab_size, ()))] * len(tree.tokens))
-            elif isinstance(grammar, XgrammarGrammar):
-                numbers.append(self._with_xgrammar(request, tree, parts, jobs))
-            elif isinstance(grammar, GuidanceGrammar):
-                found = copied[len(numbers)] = []
-                walk = partial(tree_walks.walk_copies, grammar, tree, found)
-                jobs.append(Job(request.request_id, len(tree.tokens), walk))
-                numbers.append([])
-            else:
+            elif not isinstance(grammar, Cursor):
                 first, bits = self.lines.reserve(len(tree.tokens))
                 walk = partial(tree_walks.walk, grammar, request.request_id, tree, bits)
                 jobs.append(Job(request.request_id, len(bits), walk))
                 numbers.append(list(range(first, first + len(bits))))
+            elif known := grammar.known_masks(tree):
+                numbers.append(self._add(known, tree))
+            else:
+                unknown[len(numbers)] = grammar
+                numbers.append([])
+        cores = mask_threads()
+        parts = max(1, min(cores // max(len(unknown), 1), MAX_PARTS))
+        results = {i: self._walk(cursor, own[i], parts, jobs) for i, cursor in unknown.items()}
         self.jobs.run(jobs, cores)
-        for position, found in copied.items():
-            numbers[position] = self._add(found, own[position])
+        for position, result in results.items():
+            numbers[position] = result()
         width = max(sizes, default=1)
         table = np.array([row + [NO_MASK] * (width - len(row)) for row in numbers], dtype=np.int32)
         return TreeMasks(req_ids, self.lines.bits[: self.lines.used], table.reshape(-1, width))
@@ -100,21 +105,32 @@ class Grammars:
                 numbers.append(NO_MASK if mask is None else self.lines.add(mask))
         return numbers
 
-    def _with_xgrammar(
-        self, request: Request, tree: DraftTree, parts: int, jobs: list[Job]
-    ) -> list[int]:
-        """The numbers of the tree's lines. Adds the jobs that will fill them."""
-        state = request.structured_output_request
-        grammar = state.grammar
-        nodes: Sequence[int] = range(len(tree.tokens))
-        if string := self.strings.around(grammar, state.structured_output_key):
-            tree, nodes = string.shorten(tree)
-        if string and len(tree.tokens) == 1:
-            first = self.lines.add(string.mask)
+    def _walk(
+        self, cursor: Cursor, whole: DraftTree, parts: int, jobs: list[Job]
+    ) -> Callable[[], list[int]]:
+        """Adds the jobs that make a tree's masks. After them, the result numbers its lines."""
+        tree, nodes = cursor.shorten(whole)
+        size = len(tree.tokens)
+        parser = cursor.parser()
+        if isinstance(parser, GuidanceGrammar):
+            found: list[bytes | None] = []
+            walk = partial(tree_walks.walk_copies, parser, tree, found, cursor.state.mask)
+            jobs.append(Job(cursor.req_id, size, walk))
         else:
-            first, bits = self.lines.reserve(len(tree.tokens))
-            jobs += self._walks(request.request_id, grammar, tree, bits, parts)
-        return [NO_MASK if node < 0 else first + node for node in nodes]
+            first, bits = self.lines.reserve(size)
+            jobs += self._walks(cursor.req_id, parser, tree, bits, parts)
+
+        def result() -> list[int]:
+            numbers: Sequence[int]
+            if isinstance(parser, GuidanceGrammar):
+                cursor.remember(tree, found.__getitem__)
+                numbers = self._add(found, tree)
+            else:
+                cursor.remember(tree, lambda i: bits[i].tobytes() if bits[i].any() else None)
+                numbers = range(first, first + size)
+            return [NO_MASK if node < 0 else numbers[node] for node in nodes]
+
+        return result
 
     def _walks(
         self, req_id: str, grammar: XgrammarGrammar, tree: DraftTree, bits: np.ndarray, parts: int

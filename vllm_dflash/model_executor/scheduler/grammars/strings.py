@@ -1,28 +1,20 @@
-"""Spares xgrammar the inside of JSON strings, where most tokens of an answer or a tool call are.
+"""Tells when a parser is inside a free string: a JSON string with no limit or pattern.
 
-In a string with no limit or pattern, a token with no quote, backslash or control character leaves
-the parser as it was. So one mask serves until the string ends, and the parser need not see such a
-token at all. We take this from the grammar's own rule, and only while no other parse is alive.
+There, a token with no quote, backslash or control character leaves the parser as it was. So one
+mask serves until the string ends, and nothing that follows depends on the string's text.
 """
 
+import json
 import re
-from typing import NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
+from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputKey, StructuredOutputOptions
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
-from vllm_dflash.model_executor import patches
-from vllm_dflash.model_executor.messages import DraftTree
-from vllm_dflash.model_executor.scheduler.grammars.vocabulary import Vocabulary
+_JSON = StructuredOutputOptions.JSON, StructuredOutputOptions.JSON_OBJECT
 
-KEPT_GRAMMARS = 128
-LONGEST_SOURCE = 1 << 17  # characters. Reading a grammar's rules holds up one step
-_WITH_JSON = (
-    StructuredOutputOptions.JSON,
-    StructuredOutputOptions.JSON_OBJECT,
-    StructuredOutputOptions.STRUCTURAL_TAG,
-)
 _RULE = re.compile(r"[\w.-]+ ::= ")  # with no attribute, such as a budget of tokens
 _STRING_RULE = re.compile(
     r"(\S+) ::= "
@@ -34,95 +26,107 @@ _STRING_RULE = re.compile(
 _STEPS = re.compile(r"There are (\d+) steps")
 _PARSE = re.compile(r"ParserState\(rule_id=(\d+),[^)]*rule_start_pos=(\d+), sub_element_id=0\)")
 
-
-class InString(NamedTuple):
-    mask: bytes
-    stops: tuple[int, ...]  # the request's stop tokens, which the parser reads by their ids
-    vocab: Vocabulary
-
-    def allows(self, token: int) -> int:
-        return self.mask[token >> 3] >> (token & 7) & 1
-
-    def stays(self, token: int) -> bool:
-        """Whether the token is allowed, and leaves the parser as it was."""
-        return self.vocab.is_ordinary(token) and self.allows(token) > 0 and token not in self.stops
-
-    def shorten(self, tree: DraftTree) -> tuple[DraftTree, list[int]]:
-        """The tree that the parser has to see, and each node's number there; -1 if ruled out."""
-        short = DraftTree([0], [0])
-        numbers = [0]
-        for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
-            above = numbers[parent]
-            if above == 0 and self.stays(token):
-                numbers.append(0)
-            elif above > 0 or (above == 0 and self.allows(token)):
-                numbers.append(len(short.tokens))
-                short.tokens.append(token)
-                short.parents.append(above)
-            else:
-                numbers.append(-1)
-        return short, numbers
+# A schema with only these keywords has no string but free ones and those that it spells out.
+_NAMED_SCHEMAS = {"properties", "$defs", "definitions"}
+_SCHEMAS = {"items", "additionalProperties"}
+_OTHERS = {"type", "enum", "const", "required", "minItems", "maxItems", "minimum", "maximum"}
+_OTHERS |= {"title", "description", "default", "examples", "$schema", "$comment"}
+_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
+_RARE_CHARACTERS = "~^|`"  # JSON's own syntax has none of them
 
 
-class Skipping(XgrammarGrammar):
-    """While it has a `string`, it skips tokens, and so must not be asked to roll back."""
+class FreeStrings(Protocol):
+    """Of one grammar."""
 
-    string_rules: frozenset[int]
-    string: InString | None = None
+    reads_ids: bool  # some of its rules tell apart tokens that spell the same text
 
-    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        if self.string is None:
-            return super().accept_tokens(request_id, tokens)
-        for index, token in enumerate(tokens):
-            if not self.string.stays(token):
-                self.string = None
-                return super().accept_tokens(request_id, tokens[index:])
-        return True
+    def is_inside(self, parser: Any) -> bool:
+        """Whether it is between two characters of one, however the text so far is parsed."""
+
+    def mask(self, parser: Any) -> bytes: ...
 
 
-class Strings:
-    def __init__(self, vocab_size: int) -> None:
-        self.mask = np.zeros((1, -(-vocab_size // 32)), dtype=np.int32)
-        self.vocab: Vocabulary | None = None
-        self.rules: dict[StructuredOutputKey, frozenset[int]] = {}
-
-    def around(self, grammar: XgrammarGrammar, source: StructuredOutputKey) -> InString | None:
-        """The string that the grammar is in, if it is of that kind."""
-        if not isinstance(grammar, Skipping):
-            patches.change_class(grammar, Skipping)
-            grammar.string_rules = self._string_rules(grammar, source)
-        if grammar.string is None and grammar.string_rules and _is_between_characters(grammar):
-            grammar.string = self._enter(grammar)
-        return grammar.string
-
-    def _string_rules(
-        self, grammar: XgrammarGrammar, source: StructuredOutputKey
-    ) -> frozenset[int]:
-        kind, text = source
-        if kind not in _WITH_JSON or len(text) > LONGEST_SOURCE:
-            return frozenset()
-        if source not in self.rules:
-            if len(self.rules) >= KEPT_GRAMMARS:
-                self.rules.clear()
-            lines = str(grammar.ctx.grammar).split("\n")
-            rules = [line for line in lines if line and not line.startswith((" ", ")"))]
-            found = (number for number, rule in enumerate(rules) if _STRING_RULE.fullmatch(rule))
-            self.rules[source] = frozenset(found if all(map(_RULE.match, rules)) else ())
-        return self.rules[source]
-
-    def _enter(self, grammar: XgrammarGrammar) -> InString:
-        self.vocab = self.vocab or Vocabulary(grammar)
-        grammar.matcher.fill_next_token_bitmask(self.mask)
-        return InString(self.mask.tobytes(), tuple(grammar.matcher.stop_token_ids), self.vocab)
+def free_strings(
+    parser: XgrammarGrammar | GuidanceGrammar, source: StructuredOutputKey
+) -> FreeStrings | None:
+    """None if the grammar has none that we could be sure of."""
+    kind, text = source
+    if isinstance(parser, XgrammarGrammar):
+        with_json = kind in (*_JSON, StructuredOutputOptions.STRUCTURAL_TAG)
+        return _ByRules(parser) if with_json else None
+    if kind not in _JSON or not _is_simple(schema := json.loads(text or "{}")):
+        return None
+    spelled = json.dumps(schema)
+    rare = next((each for each in _RARE_CHARACTERS if each not in spelled), None)
+    return _ByProbe(parser, rare) if rare else None
 
 
-def _is_between_characters(grammar: Skipping) -> bool:
-    """Whether every live parse has just begun one of the rules for the rest of a string."""
-    state = grammar.matcher._debug_print_internal_state()
-    steps = _STEPS.match(state)
-    parses = _PARSE.findall(state)
-    if not steps or not 0 < len(parses) == state.count("ParserState"):
-        return False
-    now = int(steps[1]) - 1
-    begun = all(int(rule) in grammar.string_rules and int(start) == now for rule, start in parses)
-    return begun and not grammar.matcher.is_completed()
+class _ByRules:
+    """xgrammar shows its rules, and which of them each live parse is in."""
+
+    def __init__(self, parser: XgrammarGrammar) -> None:
+        text = str(parser.ctx.grammar)
+        rules = [line for line in text.split("\n") if line and not line.startswith((" ", ")"))]
+        found = (number for number, rule in enumerate(rules) if _STRING_RULE.fullmatch(rule))
+        self.rules = frozenset(found if all(map(_RULE.match, rules)) else ())
+        self.reads_ids = "Token" in text
+
+    def is_inside(self, parser: XgrammarGrammar) -> bool:
+        if not self.rules:
+            return False
+        state = parser.matcher._debug_print_internal_state()
+        steps = _STEPS.match(state)
+        parses = _PARSE.findall(state)
+        if not steps or not 0 < len(parses) == state.count("ParserState"):
+            return False
+        now = int(steps[1]) - 1
+        begun = all(int(rule) in self.rules and int(start) == now for rule, start in parses)
+        return begun and not parser.matcher.is_completed()
+
+    def mask(self, parser: XgrammarGrammar) -> bytes:
+        bits = np.zeros((1, -(-parser.vocab_size // 32)), dtype=np.int32)
+        parser.matcher.fill_next_token_bitmask(bits)
+        return bits.tobytes()
+
+
+class _ByProbe:
+    """llguidance shows nothing, so it is offered a character that the schema never spells."""
+
+    reads_ids = False
+
+    def __init__(self, parser: GuidanceGrammar, rare: str) -> None:
+        self.probe = [parser.ll_tokenizer.greedy_tokenize(each)[0] for each in (rare, '"', ":")]
+
+    def is_inside(self, parser: GuidanceGrammar) -> bool:
+        # A key would take the colon too. Its text matters, since it may not repeat a declared one.
+        matcher = parser.ll_matcher
+        return not matcher.is_stopped() and matcher.validate_tokens(self.probe) == 2
+
+    def mask(self, parser: GuidanceGrammar) -> bytes:
+        return parser.ll_matcher.compute_bitmask()
+
+
+def _is_simple(schema: Any) -> bool:
+    waiting = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), bool):
+            continue
+        if not isinstance(part, dict):
+            return False
+        for keyword, value in part.items():
+            if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+                waiting += value.values()
+            elif keyword in _SCHEMAS:
+                waiting.append(value)
+            elif keyword == "anyOf" and _is_optional(value):
+                waiting += value
+            elif keyword == "$ref" and _REFERENCE.fullmatch(str(value)):
+                continue
+            elif keyword not in _OTHERS:
+                return False
+    return True
+
+
+def _is_optional(branches: Any) -> bool:
+    """Among other choices, a string's text could decide which of them goes on."""
+    return isinstance(branches, list) and sum(each != {"type": "null"} for each in branches) <= 1

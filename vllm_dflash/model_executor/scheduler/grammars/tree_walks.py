@@ -68,13 +68,17 @@ def walk_part(
 
 
 def walk_copies(
-    grammar: GuidanceGrammar, tree: DraftTree, masks: list[bytes | None], deadline: float
+    grammar: GuidanceGrammar,
+    tree: DraftTree,
+    masks: list[bytes | None],
+    root_mask: bytes | None,
+    deadline: float,
 ) -> None:
     """Appends each node's mask, or None. A mask that equals its parent's is the same object.
 
     llguidance cannot roll back under `stop=` or `max_tokens=`, and never leaves an error.
     """
-    masks.append(grammar.ll_matcher.compute_bitmask())
+    masks.append(root_mask or grammar.ll_matcher.compute_bitmask())
     grammar.check_error()
     end = grammar.ll_tokenizer.eos_token
     matchers = {0: grammar.ll_matcher}

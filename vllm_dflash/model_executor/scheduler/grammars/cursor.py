@@ -1,0 +1,163 @@
+"""A request's grammar: its place among the known states, and a parser for where they run out."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from vllm.v1.request import Request
+from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from vllm_dflash.model_executor.messages import DraftTree
+from vllm_dflash.model_executor.scheduler.grammars.states import Automata, Parser, State
+
+NEW_STATES = 64  # that one request may add. Text that goes on being new is unlikely to come again
+MOST_UNREAD = 256  # tokens. A parser that catches up on more would stall the step
+
+
+class Cursor(StructuredOutputGrammar):
+    def __init__(self, request: Request, parser: Parser, automata: Automata) -> None:
+        self.req_id = request.request_id
+        self.automata = automata
+        self.automaton = automata.of(request, parser)
+        self.state = self.automaton.start
+        if request.num_output_tokens:  # the parser may have read them, so it could be anywhere
+            self.state = State(parser.is_terminated())
+        self.last_string = self.state  # or the start
+        self.since_string: list[int] = []
+        self.new_states = 0
+        self._parser = parser
+        self._unread: list[int] = []
+        self._lost = False  # the parser refused what another had accepted
+
+    def parser(self) -> Parser:
+        """Caught up with the request's output."""
+        if self._unread:
+            self._lost |= not self._parser.accept_tokens(self.req_id, self._unread)
+            self._unread = []
+        return self._parser
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        for count, token in enumerate(tokens, 1):
+            state = self.state
+            if state.ended:
+                break
+            if self.automaton.stays(state, token):
+                continue
+            self.since_string.append(token)
+            if known := state.next.get(token):
+                self._unread.append(token)
+            elif not self.parser().accept_tokens(request_id, [token]) or self._lost:
+                return False
+            state.departures += 1
+            self.state = known or self._add_state(token, last=count == len(tokens))
+            if self.state.in_string:
+                self.last_string = self.state
+                self.since_string.clear()
+        if len(self._unread) > MOST_UNREAD:
+            self.parser()
+        return not self._lost
+
+    def _add_state(self, token: int, last: bool) -> State:
+        """For where the parser now is."""
+        parser = self._parser
+        strings = self.automaton.strings
+        shared = self.new_states < NEW_STATES
+        state = State(parser.is_terminated())
+        if strings and not state.ended and (shared or last) and strings.is_inside(parser):
+            before = self.last_string
+            text = self.automaton.text_after(before, self.since_string)
+            if known := before.next_strings.get(text) if text else before:
+                state = known
+            elif (mask := strings.mask(parser)) and self._is_sound():
+                state.in_string = True
+                state.mask = self.automata.keep(mask)
+                state.forced = []
+                if shared:
+                    before.next_strings[text] = state
+        if shared:
+            self.state.next[token] = state
+            self.new_states += 1
+            self.automata.num_states += 1
+        return state
+
+    def _is_sound(self) -> bool:
+        """llguidance gives up on work that is beyond its limits, and then allows only an end."""
+        parser = self._parser
+        failed = isinstance(parser, GuidanceGrammar) and parser.ll_matcher.is_error()
+        return not (failed or self._lost)
+
+    def known_masks(self, tree: DraftTree) -> list[bytes | None] | None:
+        """Each node's, or None for one that is ruled out. None for all if the parser is needed."""
+        after = self.automaton.after
+        if self.state.mask is None:
+            return None
+        states: list[State | None] = [self.state]
+        for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+            state = None
+            if (above := states[parent]) and above.allows(token):
+                state = after(above, token)
+                if state is None:
+                    if not above.is_settled():
+                        return None
+                elif state.ended:
+                    state = None
+                elif state.mask is None:
+                    return None
+            states.append(state)
+        return [state.mask if state else None for state in states]
+
+    def shorten(self, tree: DraftTree) -> tuple[DraftTree, list[int]]:
+        """The tree that the parser has to see, and each node's number there; -1 if ruled out."""
+        root = self.state
+        if not root.in_string:
+            return tree, list(range(len(tree.tokens)))
+        short = DraftTree([0], [0])
+        numbers = [0]
+        for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+            above = numbers[parent]
+            if above == 0 and self.automaton.stays(root, token):
+                numbers.append(0)
+            elif above > 0 or (above == 0 and root.allows(token)):
+                numbers.append(len(short.tokens))
+                short.tokens.append(token)
+                short.parents.append(above)
+            else:
+                numbers.append(-1)
+        return short, numbers
+
+    def remember(self, tree: DraftTree, mask_of: Callable[[int], bytes | None]) -> None:
+        """The masks that a walk has made, for the states that some request has passed before."""
+        if not self.state.departures or not self._is_sound():
+            return
+        states: list[State | None] = []
+        for node, (token, parent) in enumerate(zip(*tree, strict=True)):
+            state: State | None = self.state
+            if node:
+                above = states[parent]
+                state = above and self.automaton.after(above, token)
+            # What lies below a node that the walk did not reach may be anything.
+            if state is None or not state.departures or (mask := mask_of(node)) is None:
+                state = None
+            elif state.mask is None:
+                state.mask = self.automata.keep(mask)
+            states.append(state)
+
+    # The rest of vLLM's interface.
+
+    def is_terminated(self) -> bool:
+        return self.state.ended
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return self.parser().validate_tokens(tokens)
+
+    def fill_bitmask(self, bitmask: Tensor, batch_index: int) -> None:
+        self.parser().fill_bitmask(bitmask, batch_index)
+
+    def rollback(self, num_tokens: int) -> None:
+        raise RuntimeError("Drafts go to the parser itself: see `ready_to_roll_back`.")
+
+    def reset(self) -> None:
+        self._parser.reset()
+        self._unread.clear()
+        self.since_string.clear()
+        self.state = self.last_string = self.automaton.start
