@@ -66,6 +66,22 @@ def record_graphs(
     return graphs
 
 
+def start_compiling_top_k(
+    start: Callable[..., None], vocab_size: int, device: torch.device
+) -> None:
+    """vLLM's kernel for top-k and top-p takes about as long to compile as the model does."""
+    from vllm.v1.sample.ops import topk_topp_triton as top_k
+
+    if IS_0_35 or not top_k.is_supported(vocab_size):
+        return
+    logits = torch.empty(1, vocab_size, dtype=torch.float32, device=device)
+    k = logits.new_empty(1, dtype=torch.int32)
+    workspace = top_k.buffers(device, 1, vocab_size)
+    sms = top_k.num_sms(device)
+    _, arguments = top_k.kernel_args(logits, k, logits.new_empty(1), True, True, workspace, sms)
+    start(top_k._filter_kernel, **arguments, **top_k.FILTER_OPTS)
+
+
 def take_from_first_rank(tensors: Iterable[Tensor]) -> None:
     """Overwrite these with the first tensor-parallel rank's, in one collective.
 

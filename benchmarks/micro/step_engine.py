@@ -168,7 +168,8 @@ class StepEngine:
             cache, _ = plan(config, layers, [NOMINAL_CACHE] * len(layers), groups)
             block_bytes = NOMINAL_CACHE / cache.num_blocks
             one = blocks_per_request(config, cache, config.model_config.max_model_len)
-            least = max(one, config.scheduler_config.max_num_seqs)  # or vLLM would not start
+            # With fewer, vLLM would not start.
+            least = max(one, config.scheduler_config.max_num_seqs * cache.has_mamba_layers)
             blocks = max(least, *(self._blocks(config, cache, step) for step in self.steps)) + 2
             held = {
                 context: round(GIB / block_bytes / blocks_per_request(config, cache, context), 2)

@@ -54,6 +54,7 @@ def stock(family):
 @pytest.mark.parametrize("family", ["dspark", "dflash", "eagle3", *RARER])
 @forked
 def test_fixed_accepts_what_stock_accepts(family, stock):
+    mock.patch("vllm_dflash.spec_decode.chunks.MOST_ROWS", 12).start()  # as in a large batch
     llm, target = start_family(family, options={"policy": "fixed"})
     assert warm(llm).token_sizes
     assert accepted_by_position(llm, target) == stock
@@ -65,7 +66,7 @@ def test_fixed_accepts_what_stock_accepts(family, stock):
 @forked
 def test_trees_from_the_targets_own_mtp_layer():
     """Its drafter reads the last hidden state, which shares a buffer with the head's input."""
-    mock.patch("vllm_dflash.spec_decode.step.step.LOGITS_CHUNK", 7).start()  # as in a large batch
+    mock.patch("vllm_dflash.spec_decode.chunks.MOST_ROWS", 7).start()  # as in a large batch
     llm = launch(models.mimo(), options={"policy": "fixed", "tree": 7, "copy": True})
     run_checks(
         llm,

@@ -145,7 +145,7 @@ def hints_keep_to_their_scope(llm):
 @pytest.mark.parametrize("family", ["dspark", "dflash", "eagle3"])
 @forked
 def test_hints_beside_each_family_of_drafter(family, plain):
-    mock.patch("vllm_dflash.spec_decode.step.step.LOGITS_CHUNK", 16).start()
+    mock.patch("vllm_dflash.spec_decode.chunks.MOST_ROWS", 16).start()
     model = drafter(family, draft_vocab_size=96) if family == "eagle3" else family
     llm = launch("qwen3", model, spec={"num_speculative_tokens": 3}, lean=False, **GRAMMARS)
     run_checks(llm, hints_keep_to_their_scope, (hints.any_plan_is_exact, plain))
@@ -177,7 +177,7 @@ def test_the_option_turns_hints_off():
 @pytest.mark.gpu
 @forked
 def test_every_feature_beside_successors(plain):
-    mock.patch("vllm_dflash.spec_decode.step.step.LOGITS_CHUNK", 16).start()
+    mock.patch("vllm_dflash.spec_decode.chunks.MOST_ROWS", 16).start()
     run_checks(
         launch("qwen3", options=TREES, **GRAMMARS),
         traffic.change_plans,

@@ -39,6 +39,15 @@ def test_shortlist_keeps_the_best_of_each_bucket(device, deals):
     assert torch.equal(logits.gather(-1, ids.long()), scores)
 
 
+def test_a_batch_can_be_shortlisted_in_chunks(device):
+    world = World(device, 1)
+    world.upload(draft_temperature=[0.7, 0, 1.5, 0, 0], seeds=[3, 4, 5, 0, 0])
+    logits = torch.randn(3, 2, 900, device=device)
+    whole = shortlist(logits, None, world.batch)
+    rest = shortlist(logits[1:], None, world.batch, first_request=1)
+    assert torch.equal(rest.ids, whole.ids[1:]) and torch.equal(rest.scores, whole.scores[1:])
+
+
 def test_a_perfect_drafter_draws_what_the_target_draws(device):
     world = World(device, 1)
     world.upload(draft_temperature=[0.7, 1.0, 1.5, 0, 0], seeds=[3, -(2**50), 2**40, 0, 0])

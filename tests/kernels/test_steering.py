@@ -161,7 +161,8 @@ def test_the_drafter_anticipates_the_rules(device, seed):
     world.rules.lists.bad_words.lengths.zero_()  # only the first draft heeds those
     raw = torch.randn(3, depth, VOCAB, device=device)
     logits, state = raw.clone(), (world.pool, world.batch)
-    steer_drafts(logits, None, *state, world.rules.lists, None)
+    steer_drafts(logits[:1], None, *state, world.rules.lists, None)
+    steer_drafts(logits[1:], None, *state, world.rules.lists, None, first_request=1)
     for level in range(depth):
         here = shortlist(logits[:, level : level + 1], None, world.batch, level)
         expand(*state, world.rules.penalties, here, None, world.guide, level, 1)

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from tests.support import EMULATED, assert_matches_transformers, forked, generate, prompts, start
-from vllm_dflash.model_executor.worker.warm_up import adapter_sizes, expert_sizes
+from vllm_dflash.model_executor.worker.warm_up import adapter_sizes, expert_sizes, worth_running
+from vllm_dflash.spec_decode.step.interfaces import Kernel, Shape
 
 TUNED_AT = (256, 512, 1024, 1536, 2048, 3072, 4096)  # the batch sizes in vLLM's tuning files
 
@@ -24,6 +25,18 @@ def test_warm_up_sizes_meet_every_variant(routing):
         sizes, served = expert_sizes(captured, most, *routing), range(captured + 1, most + 1)
         assert all(size in served for size in sizes) and len(sizes) < 45
         assert {variant(n, *routing) for n in sizes} == {variant(n, *routing) for n in served}
+
+
+def test_every_size_runs_before_capture_and_every_kernel_at_each_doubling():
+    sizes, both = (100, 96, 64, 48, 32), (True, False)
+    shapes = [Shape(n, n, kernel, lora) for n in sizes for lora in both for kernel in Kernel]
+    others = [(print, 96, True), (print,)]
+    kept = list(worth_running([*((print, shape) for shape in shapes), *others]))
+    assert kept[-2:] == others
+    run = {shape for _, shape in kept[:-2]}
+    assert run >= {shape for shape in shapes if shape.num_tokens in (100, 64, 32)}
+    rest = [(shape.num_tokens, shape.lora) for shape in run if shape.num_tokens in (96, 48)]
+    assert sorted(rest) == [(48, False), (48, True), (96, False), (96, True)]
 
 
 def test_warm_up_sizes_meet_every_variant_of_the_adapters_kernels():

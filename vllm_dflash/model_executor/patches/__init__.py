@@ -29,6 +29,7 @@ from vllm_dflash.model_executor.patches.runner import (
     replace_part,
     share_workspace_with_drafter,
 )
+from vllm_dflash.model_executor.patches.sampling import verify_in_chunks_of
 from vllm_dflash.model_executor.patches.start_up import (
     allow_speculators_checkpoints,
     declare_variable,
@@ -65,5 +66,6 @@ __all__ = [
     "share_workspace_with_drafter",
     "spare_table",
     "triton_where_refused",
+    "verify_in_chunks_of",
     "warn_of_method",
 ]

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-from vllm_dflash.compat import drain_transfers, record_graphs
+from vllm_dflash.compat import drain_transfers, record_graphs, start_compiling_top_k
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.attention.graphs import building_backends
 from vllm_dflash.model_executor.messages import ORDER, DraftTree, Order
@@ -40,6 +40,7 @@ from vllm_dflash.model_executor.worker.speculator import DrafterSpeculator, Stan
 from vllm_dflash.model_executor.worker.tally import Tally
 from vllm_dflash.model_executor.worker.warm_up import compile_threads, run_once
 from vllm_dflash.settings import SETTINGS
+from vllm_dflash.spec_decode.chunks import MOST_LOGITS
 from vllm_dflash.spec_decode.kernels.background import BackgroundCompiler
 from vllm_dflash.spec_decode.policy import make_policy
 from vllm_dflash.spec_decode.policy.plan import Mode
@@ -53,6 +54,7 @@ class Runner(GPUModelRunner):
         super().__init__(vllm_config, device)
         self.settings = SETTINGS.of(vllm_config.speculative_config)
         self.tally = Tally()
+        patches.verify_in_chunks_of(4 * MOST_LOGITS)
         self.logits_block = LogitsBlock(vllm_config, fallback_drafts(vllm_config), device)
         self.parts: Parts | None = None  # None if we add nothing to the drafts of vLLM's speculator
         self.compiler = BackgroundCompiler(compile_threads())
@@ -86,6 +88,8 @@ class Runner(GPUModelRunner):
         patches.replace_part(self, "rejection_sampler", matching)
 
     def profile_run(self, *args: Any, **kwargs: Any) -> None:
+        if self.device.type == "cuda" and self.compiler.enabled:
+            start_compiling_top_k(self.compiler.start, self.vocab_size, self.device)
         super().profile_run(*args, **kwargs)
         self.logits_block.make()  # vLLM's own profile verifies no drafts
 

@@ -1,6 +1,6 @@
 """Compiles kernels at start-up. One that a step met first would stall every request for seconds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from vllm_dflash.model_executor.sizes import ladder, token_sizes
 from vllm_dflash.spec_decode.kernels.background import BackgroundCompiler
 from vllm_dflash.spec_decode.step.graphs import Call
+from vllm_dflash.spec_decode.step.interfaces import Shape
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -27,9 +28,25 @@ def run_once(calls: Iterable[Call], compiler: BackgroundCompiler, device: torch.
     """Before their capture, on an empty batch: kernels compile, and libraries set themselves up."""
     if device.type == "cuda":  # the emulator has nothing to compile
         with compiler.empty_batch():
-            for function, *arguments in calls:
+            for function, *arguments in worth_running(calls) if compiler.enabled else calls:
                 function(*arguments)
     compiler.finish()
+
+
+def worth_running(calls: Iterable[Call]) -> Iterator[Call]:
+    """A pass of the target is slow to launch, and most sizes differ only in their matrix products.
+
+    So each size runs with one of its ways to attend, and only a few sizes run with them all.
+    """
+    sizes: dict[int, set[bool]] = {}  # with and without adapters, the largest first
+    for call in calls:
+        if isinstance(shape := call[-1], Shape):
+            size = shape.num_tokens
+            seen = sizes.setdefault(size, set())
+            if shape.lora in seen and size.bit_count() > 1 and len(sizes) > 1:
+                continue
+            seen.add(shape.lora)
+        yield call
 
 
 def expert_sizes(captured: int, most: int, experts: int, per_token: int) -> list[int]:

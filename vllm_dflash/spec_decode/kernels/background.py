@@ -34,8 +34,12 @@ class BackgroundCompiler:
         finally:
             _COMPILER.reset(token)
 
+    def start(self, kernel: Any, **arguments: Any) -> None:
+        """Compile any kernel ahead. Its first launch waits for that."""
+        self.context.run(kernel.warmup, grid=(1,), **arguments)
+
     def finish(self) -> None:
-        """Wait for every kernel, and load it: a capture may not."""
+        """Wait for every kernel, and load it."""
         while self.kernels:
             self.kernels.popitem()[1]._init_handles()
 

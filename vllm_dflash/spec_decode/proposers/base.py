@@ -1,5 +1,6 @@
 """The interface of every source of drafts, and what those that run a model have in common."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Rows, Verdict
+from vllm_dflash.spec_decode.chunks import chunk_rows
 from vllm_dflash.spec_decode.kernels.attention.tiles import Pass
 from vllm_dflash.spec_decode.kernels.drafting.candidates import Candidates, shortlist
 from vllm_dflash.spec_decode.kernels.drafting.expand import Guide, Vocabulary, expand
@@ -78,18 +80,28 @@ class Proposer(DraftSource):
         self, pool: Pool, hidden: Tensor, num_reqs: int, level: int | None = None
     ) -> Candidates:
         """`hidden` has each request's nodes at `level`, or else its one row for each level."""
-        logits = self.logits(pool, hidden, num_reqs, level)
-        return shortlist(logits, self.to_target, self.batch, level)
+        hidden = hidden.to(self.drafter.head_dtype).unflatten(0, (num_reqs, -1))
+        most = max(chunk_rows(self.batch.vocab_size) // hidden.shape[1], 1)
+        step = math.ceil(num_reqs / math.ceil(num_reqs / most))  # even chunks
+        parts = [
+            self.shortlist(self._logits(pool, hidden[at : at + step], at, level), at, level)
+            for at in range(0, num_reqs, step)
+        ]
+        return Candidates(*map(torch.cat, zip(*parts, strict=True))) if parts[1:] else parts[0]
 
-    def logits(self, pool: Pool, hidden: Tensor, num_reqs: int, level: int | None = None) -> Tensor:
+    def shortlist(self, logits: Tensor, first_request: int, level: int | None) -> Candidates:
+        return shortlist(logits, self.to_target, self.batch, level, first_request=first_request)
+
+    def _logits(self, pool: Pool, hidden: Tensor, first_request: int, level: int | None) -> Tensor:
         """[requests, rows, the drafter's vocabulary], after the rules that name tokens."""
-        hidden = hidden.to(self.drafter.head_dtype)
+        rows = hidden.flatten(0, 1)
         if self.to_target is None:
-            logits = self.model.compute_logits(hidden)[:, : self.batch.vocab_size]
+            logits = self.model.compute_logits(rows)[:, : self.batch.vocab_size]
         else:  # `compute_logits` would spread them over the target's whole vocabulary
-            logits = self.model.logits_processor(self.model.lm_head, hidden)
-        logits = logits.unflatten(0, (num_reqs, -1))
-        steer_drafts(logits, self.to_draft, pool, self.batch, self.rules.lists, level)
+            logits = self.model.logits_processor(self.model.lm_head, rows)
+        logits = logits.unflatten(0, (len(hidden), -1))
+        lists = self.rules.lists
+        steer_drafts(logits, self.to_draft, pool, self.batch, lists, level, first_request)
         return logits
 
     def expand(

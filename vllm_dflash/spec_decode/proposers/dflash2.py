@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_dflash.spec_decode.buffers import Pool, Verdict
-from vllm_dflash.spec_decode.kernels.drafting.candidates import shortlist
+from vllm_dflash.spec_decode.kernels.drafting.candidates import Candidates, shortlist
 from vllm_dflash.spec_decode.kernels.drafting.draft_rows import context_rows
 from vllm_dflash.spec_decode.kernels.drafting.expand import Guide
 from vllm_dflash.spec_decode.kernels.drafting.top_k import TopK, keep_top_k
@@ -63,17 +63,20 @@ class DFlash2Proposer(DFlashProposer):
     def select(self, pool: Pool, span: Span) -> tuple[TopK, Transitions]:
         """Run the block. DFlash2's selector is a Markov bias that the hidden state gates."""
         hidden = self.by_level(self.forward(span), span)
-        top = self.top_k(self.logits(pool, hidden.flatten(0, 1), span.num_reqs))
+        top = self.top_k(pool, hidden)
         head = self.model.model.candidate_selector
         markov = Markov(head.predecessor_codebook, True, head.successor_codebook)
         return top, [
             markov._replace(gate=each) for each in head.hidden_projection(hidden).unbind(1)
         ]
 
-    def top_k(self, logits: Tensor) -> TopK:
+    def shortlist(self, logits: Tensor, first_request: int, level: int | None) -> Candidates:
         """As in training, sampling noise has no say in which tokens are candidates."""
+        return shortlist(logits, None, self.batch, noised=False, first_request=first_request)
+
+    def top_k(self, pool: Pool, hidden: Tensor) -> TopK:
         selector = self.selector
-        listed = shortlist(logits, None, self.batch, noised=False)
+        listed = self.candidates(pool, hidden.flatten(0, 1), len(hidden))
         return keep_top_k(listed, self.batch, selector.top_k, selector.scale, selector.soft_cap)
 
 
@@ -86,7 +89,7 @@ class DSpineProposer(DFlash2Proposer):
     def select(self, pool: Pool, span: Span) -> tuple[TopK, Transitions]:
         """Its selector redoes the last layer's message from each candidate to the next row."""
         hidden, before_message = (self.by_level(states, span) for states in self.forward(span))
-        top = self.top_k(self.logits(pool, hidden.flatten(0, 1), span.num_reqs))
+        top = self.top_k(pool, hidden)
         anchors = self.anchors(span.num_reqs).long()
         return _by_edges(
             top, self.model.compute_transition_scores(top.ids, before_message, anchors)
@@ -111,11 +114,13 @@ class LiLiCorrProposer(DFlash2Proposer):
             drafter.batch.max_num_reqs + 1, drafter.hidden_size, dtype=drafter.dtype, device=device
         )
 
+    def shortlist(self, logits: Tensor, first_request: int, level: int | None) -> Candidates:
+        return super().shortlist(logits.log_softmax(-1, dtype=torch.float32), first_request, level)
+
     def select(self, pool: Pool, span: Span) -> tuple[TopK, Transitions]:
         """Its selector is a small transformer over all the candidates of a block."""
         hidden = self.by_level(self.forward(span), span)
-        logits = self.logits(pool, hidden.flatten(0, 1), span.num_reqs)
-        top = self.top_k(logits.log_softmax(-1, dtype=torch.float32))
+        top = self.top_k(pool, hidden)
         context = self.context.index_select(0, self.batch.idx_mapping[: span.num_reqs])
         # Calling the module would run vLLM's compiled form, which keeps its first depth.
         scores = self.model.model.lilicorr.forward(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_dflash.compat import async_copy_to_np
 from vllm_dflash.spec_decode.buffers import LogitsRows, Rows
+from vllm_dflash.spec_decode.chunks import chunk_rows
 from vllm_dflash.spec_decode.kernels.drafting.successor_notes import Verified
 from vllm_dflash.spec_decode.kernels.verify.accept import accept, advance
 from vllm_dflash.spec_decode.kernels.verify.layout import lay_out
@@ -21,8 +22,6 @@ from vllm_dflash.spec_decode.step.graphs import Call, Graphs
 from vllm_dflash.spec_decode.step.interfaces import Demand, Shape, StepInputs, Target
 from vllm_dflash.spec_decode.step.logprobs import Scores, score_output
 from vllm_dflash.spec_decode.step.sampling import HostMasks, Sampler, SamplingMode
-
-LOGITS_CHUNK = 512  # rows at a time: bounds the graphs' memory, and is enough to fill the card
 
 
 class HiddenStates(NamedTuple):
@@ -52,6 +51,7 @@ class CapturedStep:
         room = self.batch.max_num_reqs, limits.token_sizes[-1], self.batch.device
         self.rows = Rows.make(*room)
         self.logits_rows = LogitsRows.make(*room)
+        self.chunk = chunk_rows(self.batch.vocab_size)
         self.graphs = Graphs()
 
     # The stages, in order. Grammars have their say before `arrange` and before `sample`.
@@ -99,7 +99,7 @@ class CapturedStep:
         )
         packed = async_copy_to_np(self.verdict.packed[: len(inputs.idx_mapping)])
         logits_at = partial(self.logits_at, lora=shape.lora)
-        return packed, score_output(self.sampler, self.verdict, inputs, logits_at, LOGITS_CHUNK)
+        return packed, score_output(self.sampler, self.verdict, inputs, logits_at, self.chunk)
 
     def commit(self, shape: Shape) -> None:
         self.graphs.run(self.advance, shape.num_tokens)
@@ -117,21 +117,23 @@ class CapturedStep:
             torch.cat(aux, dim=-1, out=self.hidden_states.aux[: shape.num_tokens])
 
     def accept(self, size: int, sampling_mode: SamplingMode, lora: bool) -> None:
-        cu_num_logits, *columns = self.logits_rows
         # Even chunks that start on 16 bytes, or Triton would compile each kernel a second time.
-        step = 4 * math.ceil(size / math.ceil(size / LOGITS_CHUNK) / 4)
-        chunks = (each[:size].split(step) for each in columns)
-        parts: list[Tensor] = []
-        for indices, request, node in zip(*chunks, strict=True):
-            hidden = self.hidden_states.last.index_select(0, indices)
-            raw = self.target.compute_logits(hidden, request, lora)
-            if successors := self.drafting.successors:
-                first = sum(map(len, parts))
-                successors.note(Verified(raw, request, node, cu_num_logits), first, self.tree)
-            positions = self.rows.positions.index_select(0, indices)
-            parts.append(self.sampler.sample(raw, request, node, positions, sampling_mode))
+        step = 4 * math.ceil(size / math.ceil(size / self.chunk) / 4)
+        chunks = (slice(first, min(first + step, size)) for first in range(0, size, step))
+        parts = [self._sample_rows(chunk, sampling_mode, lora) for chunk in chunks]
         sampled = torch.cat(parts) if len(parts) > 1 else parts[0]
+        cu_num_logits = self.logits_rows.cu_num_logits
         accept(self.verdict, sampled, cu_num_logits, self.tree, self.batch, self.sampler.masks)
+
+    def _sample_rows(self, chunk: slice, sampling_mode: SamplingMode, lora: bool) -> Tensor:
+        cu_num_logits, *columns = self.logits_rows
+        indices, request, node = (each[chunk] for each in columns)
+        hidden = self.hidden_states.last.index_select(0, indices)
+        raw = self.target.compute_logits(hidden, request, lora)
+        if successors := self.drafting.successors:
+            successors.note(Verified(raw, request, node, cu_num_logits), chunk.start, self.tree)
+        positions = self.rows.positions.index_select(0, indices)
+        return self.sampler.sample(raw, request, node, positions, sampling_mode)
 
     def advance(self, num_tokens: int) -> None:
         """Bring every state and cache up to the accepted tokens, while the output travels."""
@@ -151,11 +153,11 @@ class CapturedStep:
         self.drafting.idle()
         sizes = dict.fromkeys((shape.num_tokens, shape.lora) for shape in shapes)
         yield from ((self.prepare, *key) for key in sizes)
-        yield from ((self.run_target, shape) for shape in shapes)
-        for size, lora in sizes:
+        for size, lora in sizes:  # logits take the largest blocks, which the rest then reuse
             yield from (
                 (self.accept, size, each, lora)
                 for each in (SamplingMode.STEERED, SamplingMode.TEMPERATURE)
             )
+        yield from ((self.run_target, shape) for shape in shapes)
         yield from self.drafting.calls(self.limits, policy.modes)
         yield from ((self.advance, size) for size in reversed(self.limits.token_sizes))

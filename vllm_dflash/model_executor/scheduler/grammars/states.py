@@ -5,7 +5,6 @@ strings. So a schema's answers pass through few states, whose masks are remember
 """
 
 import re
-from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
 from vllm.v1.request import Request
@@ -75,7 +74,7 @@ class Automata:
     """Requests keep what they hold when this forgets it."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, Automaton] = {}
+        self.known: dict[tuple[object, ...], Automaton] = {}
         self.masks: dict[bytes, bytes] = {}  # equal ones are kept once
         self.num_states = 0
         self.vocabs: dict[type, Vocabulary] = {}

@@ -35,16 +35,16 @@ def noise_of(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tenso
     return -tl.log(tl.where(u < 1e-3, u, -tl.log(tl.maximum(1.0 - u, 6e-8))))
 
 
-@triton.jit(do_not_specialize=["per_request", "level", "level_step"])
+@triton.jit(do_not_specialize=["first_request", "per_request", "level", "level_step"])
 def _shortlist(
     out_ids: tl.tensor, out_scores: tl.tensor, logits: tl.tensor, logits_stride: tl.tensor,
-    vocab: tl.tensor, to_target: tl.tensor, batch: Batch, per_request: tl.tensor,
-    level: tl.tensor, level_step: tl.tensor, LISTED: tl.constexpr, LANES: tl.constexpr,
-    KEEP: tl.constexpr, DEALS: tl.constexpr, NOISED: tl.constexpr,
+    vocab: tl.tensor, to_target: tl.tensor, batch: Batch, first_request: tl.tensor,
+    per_request: tl.tensor, level: tl.tensor, level_step: tl.tensor, LISTED: tl.constexpr,
+    LANES: tl.constexpr, KEEP: tl.constexpr, DEALS: tl.constexpr, NOISED: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // (LISTED // LANES)
     start = tl.program_id(0) % (LISTED // LANES) * LANES
-    request = row // per_request
+    request = first_request + row // per_request
     if tl.load(batch.max_draft_len + request) == 0:
         return
     temperature = tl.load(batch.draft_temperature + request)
@@ -88,6 +88,7 @@ def shortlist(
     level: int | None = None,
     *,
     noised: bool = True,
+    first_request: int = 0,
 ) -> Candidates:
     """`logits` is [requests, rows, vocabulary]: all rows at `level`, or else one per level.
 
@@ -111,6 +112,7 @@ def shortlist(
         vocab=vocab,
         to_target=to_target,
         batch=batch,
+        first_request=first_request,
         per_request=per_request,
         level=level or 0,
         level_step=int(level is None),

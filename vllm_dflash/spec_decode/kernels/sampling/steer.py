@@ -151,13 +151,14 @@ def steer(
 
 
 @skippable
-@triton.jit(do_not_specialize=["per_request", "level", "level_step"])
+@triton.jit(do_not_specialize=["first_request", "per_request", "level", "level_step"])
 def _steer_drafts(
     logits: tl.tensor, stride: tl.tensor, size: tl.tensor, to_draft: tl.tensor, pool: Pool,
-    batch: Batch, lists: Lists, per_request: tl.tensor, level: tl.tensor, level_step: tl.tensor,
+    batch: Batch, lists: Lists, first_request: tl.tensor, per_request: tl.tensor,
+    level: tl.tensor, level_step: tl.tensor,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
-    request = index // per_request
+    request = first_request + index // per_request
     if (tl.load(batch.steered + request) & LISTS == 0) | (
         tl.load(batch.max_draft_len + request) == 0
     ):
@@ -180,6 +181,7 @@ def steer_drafts(
     batch: Batch,
     lists: Lists,
     level: int | None,
+    first_request: int = 0,
 ) -> None:
     """Apply the rules that name tokens to draft logits, laid out as for `shortlist`, in place.
 
@@ -195,6 +197,7 @@ def steer_drafts(
         pool=pool,
         batch=batch,
         lists=lists,
+        first_request=first_request,
         per_request=per_request,
         level=level or 0,
         level_step=int(level is None),

@@ -7,6 +7,7 @@ from vllm_dflash.spec_decode.policy.plan import Limits, Mode, Plan
 from vllm_dflash.spec_decode.policy.shapes import chain_width, pad
 
 SMALL_BLOCKS = 128  # drafter tokens up to which a shallower block is no cheaper
+LARGE_BLOCKS = 1.5  # drafter tokens for each row that a step can verify: more only take memory
 NARROW = 3  # the greatest width that a uniform step of any size may have
 UNIFORM_TOKENS = 2048  # wider uniform steps larger than this never pay
 
@@ -71,7 +72,11 @@ class Menu:
     def modes(self, padded: int) -> list[Mode]:
         limits = self.limits
         first = -1 if limits.block and padded * (limits.depth + 1) <= SMALL_BLOCKS else 0
-        modes = [Mode(depth) for depth in self.chain_depths[first:]]
+        depths = self.chain_depths[first:]
+        if limits.block and not self.given:
+            most = LARGE_BLOCKS * max(self.tokens, UNIFORM_TOKENS)
+            depths = [depth for depth in depths if padded * depth <= most] or depths[:1]
+        modes = [Mode(depth) for depth in depths]
         if limits.tree_requests and padded <= pad(limits.request_sizes, limits.tree_requests):
             modes += [Mode(depth, tree=True) for depth in self.tree_depths[first:]]
         return modes

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 from vllm_dflash.model_executor import sizes as graph_sizes
 from vllm_dflash.spec_decode.kernels.recurrent.pages import Scratch, Sizes
 
-CACHE_SHARE = 0.04  # enough for about 4 rows a request, even if the cache held nothing but states
+CACHE_SHARE = 0.03  # enough for about 3 rows a request, even if the cache held nothing but states
 MIN_ROWS = 256  # up to about here a forward pass waits for its weights, and more rows cost little
 
 
