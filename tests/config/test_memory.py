@@ -49,12 +49,12 @@ def shipping_dflash(path):
     "gib, flags, kept",
     [
         (80, {}, True),
-        (29, {}, False),  # plain decoding fits, in 21 GiB and its activations
-        (29, dict(max_model_len=4096), True),
-        (29, dict(max_model_len=-1), True),
-        (29, dict(kv_cache_dtype="fp8"), True),
-        (29, dict(quantization="fp8"), True),
-        (29, dict(tensor_parallel_size=2, distributed_executor_backend="mp"), True),
+        (27, {}, False),  # plain decoding fits, in 21 GiB and its activations
+        (27, dict(max_model_len=4096), True),
+        (27, dict(max_model_len=-1), True),
+        (27, dict(kv_cache_dtype="fp8"), True),
+        (27, dict(quantization="fp8"), True),
+        (27, dict(tensor_parallel_size=2, distributed_executor_backend="mp"), True),
         (80, dict(gpu_memory_utilization=0.3), False),
         (80, dict(kv_cache_memory_bytes=60 * GIB), False),
         (20, dict(max_model_len=4096), False),

@@ -13,17 +13,17 @@ from typing import Any
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_dflash.model_executor import sizes
 from vllm_dflash.model_executor.cache_dtype import cache_dtype
 from vllm_dflash.model_executor.config import sources
 from vllm_dflash.settings import SETTINGS
+from vllm_dflash.spec_decode.chunks import chunk_rows
 
 GIB = 1 << 30
-RUNTIME_BYTES = GIB  # the CUDA context, workspaces and our buffers
-# Float32 logits that are alive at once: for each row of the largest graph, and in vLLM's warm-up
-# for each request. With these, Qwen3-8B on an H100 gets 11.5 GiB where 10 were measured.
-GRAPH_LOGITS = 3
-WARM_UP_LOGITS = 10
+RUNTIME_BYTES = 2 * GIB  # the CUDA context, libraries' workspaces, graphs and our buffers
+# Bytes for each logit: of a chunk, in the graphs and again on the fallback; and of each request,
+# for its penalties and its rows on the fallback.
+CHUNK_BYTES = 12
+REQUEST_BYTES = 10
 HIDDEN_STATES = 20  # alive at once for each token of the largest step
 _UNQUANTIZED = ("F32", "F16", "BF16")
 
@@ -134,8 +134,7 @@ def _working(config: VllmConfig) -> int:
     """Graphs and activations."""
     model = config.model_config
     scheduler = config.scheduler_config
-    logits = WARM_UP_LOGITS * scheduler.max_num_seqs
-    if not model.enforce_eager:
-        logits += GRAPH_LOGITS * sizes.token_sizes(config)[-1]
+    vocab = model.get_vocab_size()
+    logits = (CHUNK_BYTES * chunk_rows(vocab) + REQUEST_BYTES * scheduler.max_num_seqs) * vocab
     states = HIDDEN_STATES * scheduler.max_num_batched_tokens * model.get_hidden_size()
-    return RUNTIME_BYTES + logits * model.get_vocab_size() * 4 + states * model.dtype.itemsize
+    return RUNTIME_BYTES + logits + states * model.dtype.itemsize
