@@ -230,6 +230,43 @@ def test_states_are_not_shared_with_another_tenant_or_a_parser_that_differs(toke
     assert first is same and first is not other
 
 
+def reachable(state):
+    found, waiting = set(), [state]
+    while waiting:
+        if (state := waiting.pop()) not in found:
+            found.add(state)
+            waiting += [*state.next.values(), *state.next_strings.values()]
+    return found
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (fields(a={"type": "integer"}), '{"a":4096}'),
+        (fields(a=TEXT | {"maxLength": 20}), '{"a":"Zoë"}'),
+        (fields(a=TEXT), '{"a":"Zoë Q 4096"}'),
+        ({"type": "object"}, '{"Zoë":"Q"}'),
+    ],
+)
+def test_no_shared_state_tells_of_an_answers_own_words(tokenizer, backend, schema, text):
+    grammars, new_request = start(tokenizer, backend, "JSON", schema)
+    for _ in range(3):
+        answer(grammars, new_request()[0], tokenizer.encode(text))
+    shared = reachable(new_request()[0].structured_output_request.grammar.state)
+    known = {token for state in shared for token in state.next}
+    assert known and known.isdisjoint(tokenizer.encode("ZëQ4096"))
+    assert not any(b"Z" in text for state in shared for text in state.next_strings)
+
+
+def test_a_choice_that_nobody_has_made_can_still_be_drafted(tokenizer):
+    grammars, new_request = start(tokenizer, "xgrammar", "JSON", fields(a={"enum": ["yes", "no"]}))
+    for _ in range(3 * states.SETTLED):
+        answer(grammars, new_request()[0], tokenizer.encode('{"a":"yes"}'))
+    tokens = tokenizer.encode('{"a":"no"}')
+    assert len(answer(grammars, new_request()[0], tokens)) == len(tokens)
+
+
 @pytest.mark.parametrize("limit", ["KEPT_STATES", "KEPT_MASKS", "KEPT_GRAMMARS"])
 def test_masks_stay_right_when_the_states_are_forgotten(tokenizer, monkeypatch, limit):
     monkeypatch.setattr(states, limit, 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from torch import Tensor
 from vllm.v1.request import Request
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
@@ -61,7 +62,8 @@ class Cursor(StructuredOutputGrammar):
         """For where the parser now is."""
         parser = self._parser
         strings = self.automaton.strings
-        shared = self.new_states < NEW_STATES
+        short = len(self.since_string) <= NEW_STATES and self.new_states < NEW_STATES
+        shared = short and self.automaton.spells(self.since_string)
         state = State(parser.is_terminated())
         if strings and not state.ended and (shared or last) and strings.is_inside(parser):
             before = self.last_string
@@ -140,6 +142,8 @@ class Cursor(StructuredOutputGrammar):
                 state = None
             elif state.mask is None:
                 state.mask = self.automata.keep(mask)
+                words = np.frombuffer(mask, dtype=np.int32)
+                state.one_text = self.automaton.vocab.only_choice(words) is not None
             states.append(state)
 
     # The rest of vLLM's interface.

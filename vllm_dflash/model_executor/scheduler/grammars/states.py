@@ -2,9 +2,11 @@
 
 The same tokens give the same state, and so does the same text with other contents in its free
 strings. So a schema's answers pass through few states, whose masks are remembered.
+Only text that the grammar itself spells leads to a shared state: none tells of anyone's own words.
 """
 
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from vllm.v1.request import Request
@@ -23,32 +25,35 @@ KEPT_MASKS = 1024
 LONGEST_SOURCE = 1 << 17  # characters. Reading a grammar's rules holds up one step
 SETTLED = 4  # departures for each way out of a state, after which a new way is unlikely
 _CONTENTS = re.compile(rb'(?:[^"\\\xff]|\\[^\xff])*')  # of a string. No UTF-8 text has \xff
+_WORD = re.compile(rb"[\w\x80-\xff]+")
 
 
+@dataclass(eq=False, slots=True)
 class State:
-    __slots__ = ("departures", "ended", "forced", "in_string", "mask", "next", "next_strings")
-
-    def __init__(self, ended: bool = False) -> None:
-        self.ended = ended
-        self.in_string = False
-        self.mask: bytes | None = None
-        self.forced: list[int] | None = None
-        self.next: dict[int, State] = {}  # by token
-        self.next_strings: dict[bytes, State] = {}  # by the text that leads to each
-        self.departures = 0
+    ended: bool = False
+    in_string: bool = False
+    mask: bytes | None = None
+    forced: list[int] | None = None
+    one_text: bool = False  # the mask leaves only a choice of how to cut it into tokens
+    next: dict[int, "State"] = field(default_factory=dict)  # by token
+    next_strings: dict[bytes, "State"] = field(default_factory=dict)  # by the text before each
+    departures: int = 0
 
     def allows(self, token: int) -> bool:
         """False too while the mask is unknown."""
         return self.mask is not None and self.mask[token >> 3] >> (token & 7) & 1 > 0
 
     def is_settled(self) -> bool:
-        return 0 < SETTLED * len(self.next) <= self.departures
+        """Never where there is a choice of words: a refused draft would show what others chose."""
+        usual = 0 < SETTLED * len(self.next) <= self.departures
+        return usual and (self.in_string or self.one_text)
 
 
 class Automaton(NamedTuple):
     """What is known of one grammar."""
 
     start: State
+    words: bytes  # the grammar's source, and JSON's own
     strings: FreeStrings | None
     vocab: Vocabulary
     stops: tuple[int, ...]  # tokens that the parser reads by their ids
@@ -60,6 +65,11 @@ class Automaton(NamedTuple):
 
     def after(self, state: State, token: int) -> State | None:
         return state if self.stays(state, token) else state.next.get(token)
+
+    def spells(self, tokens: list[int]) -> bool:
+        """Whether the grammar's source has each word of their text, and none is a number."""
+        words = _WORD.findall(b"".join(map(self.vocab.spelling, tokens)))
+        return all(word in self.words and not word.isdigit() for word in words)
 
     def text_after(self, state: State, tokens: list[int]) -> bytes:
         """The tokens' text, less the part that lies in the state's string."""
@@ -86,13 +96,14 @@ class Automata:
         vocab = self.vocabs[kind]
         stops = tuple(parser.matcher.stop_token_ids) if isinstance(parser, XgrammarGrammar) else ()
         if len(source[1]) > LONGEST_SOURCE:
-            return Automaton(State(), None, vocab, stops)
+            return Automaton(State(), b"", None, vocab, stops)
         if len(self.known) >= KEPT_GRAMMARS or self.num_states >= KEPT_STATES:
             self._forget()
         # Speed would tell one tenant what another was answered, so a salt keeps them apart.
         key = kind, source, stops, request.cache_salt
         if key not in self.known:
-            self.known[key] = Automaton(State(), free_strings(parser, source), vocab, stops)
+            words = f"{source[1]} true false null".encode(errors="replace")
+            self.known[key] = Automaton(State(), words, free_strings(parser, source), vocab, stops)
         return self.known[key]
 
     def keep(self, mask: bytes) -> bytes:
