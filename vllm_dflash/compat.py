@@ -72,7 +72,9 @@ def start_compiling_top_k(
     """vLLM's kernel for top-k and top-p takes about as long to compile as the model does."""
     from vllm.v1.sample.ops import topk_topp_triton as top_k
 
-    if IS_0_35 or not top_k.is_supported(vocab_size):
+    if IS_0_35:  # it has other kernels
+        return
+    if not top_k.is_supported(vocab_size):
         return
     logits = torch.empty(1, vocab_size, dtype=torch.float32, device=device)
     k = logits.new_empty(1, dtype=torch.int32)

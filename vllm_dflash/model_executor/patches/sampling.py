@@ -11,9 +11,11 @@ def verify_in_chunks_of(num_bytes: int) -> None:
     from vllm.v1.sample.ops import topk_topp_triton
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
+    from vllm_dflash.compat import IS_0_35
+
     def patch(original: Callable[..., None], device: Any, rows: int, vocab: int) -> None:
         original(device, min(rows, rejection_sampler.get_max_chunk_logits(vocab)), vocab)
 
     replace_member(rejection_sampler, "MAX_CHUNK_BYTES", num_bytes, int)
-    if hasattr(topk_topp_triton, "reserve_workspace"):  # vLLM 0.35 reserves none
+    if not IS_0_35:  # which reserves none
         wrap(topk_topp_triton, "reserve_workspace", patch, expects="rows")
