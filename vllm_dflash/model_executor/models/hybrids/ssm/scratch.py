@@ -53,8 +53,9 @@ def _cache_bytes(config: VllmConfig, device: torch.device) -> int:
     cache = config.cache_config
     if cache.kv_cache_memory_bytes:
         return cache.kv_cache_memory_bytes
-    allowed = torch.accelerator.get_memory_info(device)[1] * cache.resolved_gpu_memory_utilization
     used = current_platform.get_current_memory_usage(device)
-    left = torch.tensor([int(allowed - used)], device="cpu")
+    free, total = torch.accelerator.get_memory_info(device)  # other processes may hold some
+    allowed = int(total * cache.resolved_gpu_memory_utilization - used)
+    left = torch.tensor([min(allowed, free)], device="cpu")
     torch.distributed.all_reduce(left, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group)
     return int(left)
