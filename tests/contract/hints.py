@@ -71,6 +71,7 @@ HINTS = {
     },
     "model_executor.patches.layers": {
         "builder": f"{FLASH}.FlashAttentionMetadataBuilder",
+        "latent": "vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
         "builder_class": f"{FLASH}.FlashAttentionMetadataBuilder",
         "common_attn_metadata": "vllm.v1.attention.backend.CommonAttentionMetadata",
         "compilation": "vllm.config.CompilationConfig",
@@ -124,6 +125,7 @@ MENTIONED = {
     **dict.fromkeys(
         ["_q_scale", "_k_scale", "_v_scale"], "vllm.model_executor.layers.attention.attention"
     ),
+    "causal_builder": "vllm.v1.attention.backends.composite",
     "get_model_state_cls": f"{GPU}.model_states",
     "layers": "vllm.model_executor.models.interfaces",
     "graph_pool_handle": "vllm.platforms.interface",

@@ -13,8 +13,6 @@ def builder_that_captures(support):
     from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 
     class Builder(TritonAttentionMetadataBuilder):
-        max_num_splits = 0
-
         @classmethod
         def get_cudagraph_support(cls, vllm_config, kv_cache_spec):
             get_current_vllm_config()  # as FlashInfer's does. It raises if none is set

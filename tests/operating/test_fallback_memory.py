@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.engine.engines import launch
-from tests.support import EMULATED, assert_matches_transformers, forked, generate, worker
+from tests.latent import models, test_dense
+from tests.support import EMULATED, assert_matches_transformers, forked, generate, prompts, worker
 from vllm_dflash.model_executor.worker.fallback.memory import LogitsBlock
 
 VOCABULARY, REQUESTS, DRAFTS = 151_936, 128, 15 * 64
@@ -56,6 +57,50 @@ def test_start_up_counts_the_logits_that_serving_can_need_and_no_more():
         runner.profile_run()
     make.assert_called_once()
     assert_matches_transformers(generate(llm, max_tokens=4), "qwen3")
+
+
+def note_splits(builder_class, name, method):
+    """Passes a builder off as FlashAttention's. Gives each pass's tokens and splits."""
+    original, seen = getattr(builder_class, method), set()
+
+    def build(self, *args, **kwargs):
+        tokens = kwargs.get("num_decode_tokens") or args[1].num_actual_tokens
+        seen.add((tokens, self.max_num_splits))
+        return original(self, *args, **kwargs)
+
+    setattr(builder_class, method, build)
+    builder_class.max_num_splits = 32
+    builder_class.__name__ = name
+    mock.patch("vllm_dflash.model_executor.attention.splits.SPLIT_TOKENS", 64).start()
+    return seen
+
+
+VLLMS = pytest.param({"use_local_argmax_reduction": True}, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("spec", [{}, VLLMS], ids=["our drafter", "vLLM's speculator"])
+@forked
+def test_no_pass_splits_its_attention_beyond_the_bound(spec):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
+
+    seen = note_splits(TritonAttentionMetadataBuilder, "FlashAttentionMetadataBuilder", "build")
+    graphs = {"prefill_cudagraph_capture_token_sizes": [4, 16]}
+    llm = launch("qwen3", "dspark", spec=spec, compilation_config=graphs)
+    assert_matches_transformers(generate(llm, prompts(5, 24), max_tokens=4), "qwen3")
+    assert any(tokens > 16 for tokens, _ in seen)  # too many for a graph
+    assert all(splits == min(32, max(64 // tokens, 1)) for tokens, splits in seen)
+
+
+@pytest.mark.slow
+@forked
+def test_latent_attention_splits_by_the_tokens_that_it_decodes():
+    from vllm.v1.attention.backends.mla.triton_mla import TritonMLAMetadataBuilder
+
+    seen = note_splits(TritonMLAMetadataBuilder, "FlashAttnMLAMetadataBuilder", "_build_decode")
+    llm = test_dense.start(models.deepseek(), graphs=False, enable_trace_replay=True)
+    generate(llm, prompts(5, 9, 24), max_tokens=4)
+    assert min(splits for _, splits in seen) < 32
+    assert all(splits == min(32, max(64 // tokens, 1)) for tokens, splits in seen)
 
 
 @pytest.mark.gpu

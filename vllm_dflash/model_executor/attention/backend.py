@@ -48,9 +48,6 @@ class Backend:
         """The class that builds its metadata for text."""
         return vllm_backend.get_builder_cls()
 
-    def before_build(self, builder: Any, num_tokens: int) -> None:
-        """Its metadata is about to be built for a pass of this size."""
-
     def reads_context(self, layer: Any) -> bool:
         """Whether it has `attend_context` for this layer."""
         return False

@@ -136,7 +136,6 @@ class TargetCache:
         by_cache: list[list[AttentionGroup]] = [[] for _ in self.runner.attn_groups]
         for group in self.groups:
             by_cache[group.kv_cache_group_id].append(group)
-            _backend(group).before_build(group.get_metadata_builder(), num_tokens)
         return build_attn_metadata(
             by_cache,
             num_reqs,

@@ -11,6 +11,7 @@ from vllm_dflash.model_executor.patches.engine_core import (
 )
 from vllm_dflash.model_executor.patches.layers import (
     before_each_build,
+    before_each_latent_decode,
     capture_metadata_with,
     capture_only_uniform_batches,
     change_class,
@@ -45,6 +46,7 @@ __all__ = [
     "add_switch",
     "allow_speculators_checkpoints",
     "before_each_build",
+    "before_each_latent_decode",
     "capture_metadata_with",
     "capture_only_uniform_batches",
     "change_class",

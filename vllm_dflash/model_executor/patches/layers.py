@@ -113,9 +113,20 @@ def before_each_build(builder: Any, prepare: Callable[[Any, int], None]) -> None
     builder.build = build
 
 
+def before_each_latent_decode(latent: Any, prepare: Callable[[Any, int], None]) -> None:
+    """The same for a builder of latent attention, with only the tokens that it decodes."""
+    original = expect(latent, "_build_decode", Callable)
+
+    def build(*args: Any, num_decode_tokens: int, **kwargs: Any) -> Any:
+        prepare(latent, num_decode_tokens)
+        return original(*args, num_decode_tokens=num_decode_tokens, **kwargs)
+
+    latent._build_decode = build
+
+
 def limit_flash_splits(builder: Any, most: int) -> None:
     if expect(builder, "max_num_splits", int):
-        allowed = builder.attention_config.flash_attn_max_num_splits_for_cuda_graph
+        allowed = builder.vllm_config.attention_config.flash_attn_max_num_splits_for_cuda_graph
         builder.max_num_splits = min(allowed, most)
 
 

@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm_dflash.compat import drain_transfers, record_graphs, start_compiling_top_k
 from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.attention.graphs import building_backends
+from vllm_dflash.model_executor.attention.splits import limit_splits
 from vllm_dflash.model_executor.messages import ORDER, DraftTree, Order
 from vllm_dflash.model_executor.models.hybrids.recurrence import RecurrentState
 from vllm_dflash.model_executor.models.hybrids.stock_rollback import adapt_builders
@@ -110,6 +111,7 @@ class Runner(GPUModelRunner):
         with building_backends(self.vllm_config, self.settings):
             super().initialize_kv_cache(*args, **kwargs)
         adapt_builders(self.attn_groups)
+        limit_splits(chain(*self.attn_groups, *getattr(self.speculator, "attn_groups", ())))
         self.limits = limits = find_limits(self, self.settings)
         self.policy = make_policy(self.settings.options, limits)  # asked only what to capture
         if isinstance(self.speculator, DrafterSpeculator):

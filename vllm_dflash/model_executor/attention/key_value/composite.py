@@ -23,9 +23,6 @@ class Composite(Backend):
     def builder_class(self, vllm_backend: Any) -> Any:
         return vllm_backend.causal_backend_cls.get_builder_cls()
 
-    def before_build(self, builder: Any, num_tokens: int) -> None:
-        self.for_text.before_build(builder.causal_builder, num_tokens)
-
 
 class TritonFlash(Composite):
     backend_class = "TritonFlashAttentionBackend"

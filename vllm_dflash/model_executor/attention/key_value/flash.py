@@ -6,12 +6,8 @@ from torch import Tensor
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 
-from vllm_dflash.model_executor import patches
 from vllm_dflash.model_executor.attention.backend import Backend
 from vllm_dflash.spec_decode.kernels.attention.attend import Layer
-
-# It keeps a float32 output per token and split; a large step needs few splits.
-SPLIT_TOKENS = 4096
 
 
 class Flash(Backend):
@@ -24,9 +20,6 @@ class Flash(Backend):
         from vllm.v1.attention.backends.fa_utils import get_flash_attn_version  # needs a GPU
 
         return get_flash_attn_version() != 2
-
-    def before_build(self, builder: Any, num_tokens: int) -> None:
-        patches.limit_flash_splits(builder, max(SPLIT_TOKENS // num_tokens, 1))
 
     def reads_context(self, layer: Any) -> bool:
         return (

@@ -81,9 +81,6 @@ class SpareGraphs(ModelCudaGraphManager):
         with patches.graph_sizes(compilation, *spare_sizes(config)):
             super().__init__(config, runner.device, mode, widths, lora_capture_cases=cases)
         self.bytes, self.seconds = 0, 0.0  # that capturing took
-        for group in target_groups(runner):
-            if backend := backend_of(group.backend):
-                patches.before_each_build(group.get_metadata_builder(), backend.before_build)
 
     def needs_capture(self) -> bool:
         """Our graphs are captured along with these, even if the back end allows none."""
