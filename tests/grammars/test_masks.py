@@ -222,6 +222,19 @@ def test_answers_that_differ_only_inside_strings_need_no_parser(tokenizer, backe
     assert ours.is_terminated()
 
 
+def test_xgrammar_needs_no_parser_for_known_text_in_other_tokens(tokenizer):
+    grammars, new_request = start(tokenizer, "xgrammar", "JSON", fields(aa=TEXT, ab=TEXT))
+    for length in range(1, 9):
+        text = json.dumps({"aa": "x" * length, "ab": ""}, separators=(",", ":"))
+        answer(grammars, new_request()[0], tokenizer.encode(text))
+    request, plain = new_request()
+    pieces = ['{"', "aa", '":"', "\\n", 'b",', '"', "ab", '":', '"', 'a"', "}"]
+    tokens = tokenizer.convert_tokens_to_ids(pieces)
+    with mock.patch.object(request.structured_output_request.grammar, "_parser", None):
+        found = answer(grammars, request, tokens)
+    assert found == [plain.mask_after(tokens[:i]).tolist() for i in range(len(tokens))]
+
+
 @pytest.mark.parametrize("differs", [dict(cache_salt="salt"), dict(stops={0, 5}), dict(read=1)])
 def test_states_are_not_shared_with_another_tenant_or_a_parser_that_differs(tokenizer, differs):
     _, new_request = start(tokenizer, "xgrammar", "JSON", NESTED)
@@ -235,7 +248,7 @@ def reachable(state):
     while waiting:
         if (state := waiting.pop()) not in found:
             found.add(state)
-            waiting += [*state.next.values(), *state.next_strings.values()]
+            waiting += [*state.by_token.values(), *state.by_text.values()]
     return found
 
 
@@ -254,9 +267,9 @@ def test_no_shared_state_tells_of_an_answers_own_words(tokenizer, backend, schem
     for _ in range(3):
         answer(grammars, new_request()[0], tokenizer.encode(text))
     shared = reachable(new_request()[0].structured_output_request.grammar.state)
-    known = {token for state in shared for token in state.next}
+    known = {token for state in shared for token in state.by_token}
     assert known and known.isdisjoint(tokenizer.encode("ZëQ4096"))
-    assert not any(b"Z" in text for state in shared for text in state.next_strings)
+    assert not any(b"Z" in text for state in shared for text in state.by_text)
 
 
 def test_a_choice_that_nobody_has_made_can_still_be_drafted(tokenizer):

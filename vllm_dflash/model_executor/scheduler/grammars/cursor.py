@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 
-import numpy as np
 from torch import Tensor
 from vllm.v1.request import Request
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from vllm_dflash.model_executor.messages import DraftTree
-from vllm_dflash.model_executor.scheduler.grammars.states import Automata, Parser, State
+from vllm_dflash.model_executor.scheduler.grammars.states import (
+    LONGEST_TEXT,
+    Automata,
+    Parser,
+    State,
+)
 
 NEW_STATES = 64  # that one request may add. Text that goes on being new is unlikely to come again
 MOST_UNREAD = 256  # tokens. A parser that catches up on more would stall the step
@@ -22,9 +26,8 @@ class Cursor(StructuredOutputGrammar):
         self.automaton = automata.of(request, parser)
         self.state = self.automaton.start
         if request.num_output_tokens:  # the parser may have read them, so it could be anywhere
-            self.state = State(parser.is_terminated())
-        self.last_string = self.state  # or the start
-        self.since_string: list[int] = []
+            self.state = State()
+            self.state.ended = parser.is_terminated()
         self.new_states = 0
         self._parser = parser
         self._unread: list[int] = []
@@ -44,43 +47,43 @@ class Cursor(StructuredOutputGrammar):
                 break
             if self.automaton.stays(state, token):
                 continue
-            self.since_string.append(token)
-            if known := state.next.get(token):
+            if known := self.automaton.after(state, token):
                 self._unread.append(token)
             elif not self.parser().accept_tokens(request_id, [token]) or self._lost:
                 return False
             state.departures += 1
             self.state = known or self._add_state(token, last=count == len(tokens))
-            if self.state.in_string:
-                self.last_string = self.state
-                self.since_string.clear()
         if len(self._unread) > MOST_UNREAD:
             self.parser()
         return not self._lost
 
     def _add_state(self, token: int, last: bool) -> State:
-        """For where the parser now is."""
-        parser = self._parser
-        strings = self.automaton.strings
-        short = len(self.since_string) <= NEW_STATES and self.new_states < NEW_STATES
-        shared = short and self.automaton.spells(self.since_string)
-        state = State(parser.is_terminated())
-        if strings and not state.ended and (shared or last) and strings.is_inside(parser):
-            before = self.last_string
-            text = self.automaton.text_after(before, self.since_string)
-            if known := before.next_strings.get(text) if text else before:
-                state = known
-            elif (mask := strings.mask(parser)) and self._is_sound():
-                state.in_string = True
-                state.mask = self.automata.keep(mask)
-                state.forced = []
-                if shared:
-                    before.next_strings[text] = state
+        """For where the parser now is. Only the `last` of a step's tokens is worth any search."""
+        before = self.state
+        automaton = self.automaton
+        shared = self.new_states < NEW_STATES and automaton.spells(before, token)
+        text = automaton.text_after(before, token)
+        if (state := before.find(text)) is None:
+            state = State(before.origin, text) if len(text) <= LONGEST_TEXT else State()
+            state.ended = self._parser.is_terminated()
+            strings = automaton.strings
+            if strings and not state.ended and (shared or last) and strings.is_inside(self._parser):
+                self._enter_string(state, strings.mask(self._parser))
+            if shared and strings and (state.in_string or strings.cuts_alike):
+                before.origin.by_text[text] = state
         if shared:
-            self.state.next[token] = state
+            before.by_token[token] = state
             self.new_states += 1
             self.automata.num_states += 1
         return state
+
+    def _enter_string(self, state: State, mask: bytes) -> None:
+        if self._is_sound():
+            state.origin = state
+            state.text = b""
+            state.in_string = True
+            state.mask = self.automata.keep(mask)
+            state.forced = []
 
     def _is_sound(self) -> bool:
         """llguidance gives up on work that is beyond its limits, and then allows only an end."""
@@ -142,8 +145,6 @@ class Cursor(StructuredOutputGrammar):
                 state = None
             elif state.mask is None:
                 state.mask = self.automata.keep(mask)
-                words = np.frombuffer(mask, dtype=np.int32)
-                state.one_text = self.automaton.vocab.only_choice(words) is not None
             states.append(state)
 
     # The rest of vLLM's interface.
@@ -163,5 +164,4 @@ class Cursor(StructuredOutputGrammar):
     def reset(self) -> None:
         self._parser.reset()
         self._unread.clear()
-        self.since_string.clear()
-        self.state = self.last_string = self.automaton.start
+        self.state = self.automaton.start

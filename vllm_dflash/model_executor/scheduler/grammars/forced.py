@@ -13,6 +13,7 @@ from vllm_dflash.model_executor.scheduler.grammars.states import Parser
 from vllm_dflash.model_executor.scheduler.grammars.vocabulary import Vocabulary
 
 KEPT_STATES = 16384
+MOST_WORDS = 128  # a mask with more nonzero words than this leaves a choice of text
 _POSITIONS = re.compile(r"[0-9]+ steps|pos=[0-9]+")
 
 
@@ -60,7 +61,7 @@ class ForcedTexts:
             if matcher.is_completed():
                 break
             matcher.fill_next_token_bitmask(self.mask)
-            token = vocab.only_choice(self.mask[0])
+            token = self._only_choice(vocab)
             if token is None or not matcher.accept_token(token):
                 break
             tokens.append(token)
@@ -68,6 +69,20 @@ class ForcedTexts:
             return NOTHING
         matcher.rollback(len(tokens))
         return Forced(tokens, b"".join(map(vocab.spelling, tokens)))
+
+    def _only_choice(self, vocab: Vocabulary) -> int | None:
+        """The longest token in `mask`, if all the others are its beginnings."""
+        words = np.flatnonzero(self.mask[0] != 0)
+        if len(words) > MOST_WORDS:
+            return None
+        bits = np.flatnonzero(np.unpackbits(self.mask[0, words].view(np.uint8), bitorder="little"))
+        tokens = words[bits >> 5] * 32 + (bits & 31)
+        allowed = tokens[tokens < vocab.size].tolist()  # the last word may have spare bits set
+        if not allowed:
+            return None
+        texts = [vocab.spelling(token) for token in allowed]
+        longest = max(texts, key=len)
+        return allowed[texts.index(longest)] if all(map(longest.startswith, texts)) else None
 
 
 def _allows(grammar: XgrammarGrammar, text: bytes) -> bool:

@@ -1,12 +1,11 @@
 """The states that requests have led a grammar through, so that later ones need no parser there.
 
-The same tokens give the same state, and so does the same text with other contents in its free
-strings. So a schema's answers pass through few states, whose masks are remembered.
-Only text that the grammar itself spells leads to a shared state: none tells of anyone's own words.
+The same text gives the same state, whatever is in its free strings. So a schema's answers pass
+through few states, whose masks are remembered. Only text that the grammar itself spells leads to
+a shared state: none tells of anyone's own words.
 """
 
 import re
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from vllm.v1.request import Request
@@ -23,21 +22,26 @@ KEPT_GRAMMARS = 128
 KEPT_STATES = 1 << 16
 KEPT_MASKS = 1024
 LONGEST_SOURCE = 1 << 17  # characters. Reading a grammar's rules holds up one step
-SETTLED = 4  # departures for each way out of a state, after which a new way is unlikely
-_CONTENTS = re.compile(rb'(?:[^"\\\xff]|\\[^\xff])*')  # of a string. No UTF-8 text has \xff
+SETTLED = 4  # departures for each way out of a string, after which a new way is unlikely
+LONGEST_TEXT = 256  # bytes between two strings, up to which a state is known by its text
 _WORD = re.compile(rb"[\w\x80-\xff]+")
+_ID = re.compile(rb"\xff\d+\xff")  # no UTF-8 text has this byte
+# Whole characters of a string. Bytes that are none are decoded to surrogates.
+_CONTENTS = re.compile(r'(?:[^"\\\ud800-\udfff]|\\["\\/bfnrt]|\\u(?![dD])[\da-fA-F]{4})*')
 
 
-@dataclass(eq=False, slots=True)
 class State:
-    ended: bool = False
-    in_string: bool = False
-    mask: bytes | None = None
-    forced: list[int] | None = None
-    one_text: bool = False  # the mask leaves only a choice of how to cut it into tokens
-    next: dict[int, "State"] = field(default_factory=dict)  # by token
-    next_strings: dict[bytes, "State"] = field(default_factory=dict)  # by the text before each
-    departures: int = 0
+    def __init__(self, origin: "State | None" = None, text: bytes = b"") -> None:
+        """It lies after `text` from the `origin`: the last free string, or the grammar's start."""
+        self.origin = origin or self
+        self.text = text
+        self.ended = False
+        self.in_string = False
+        self.mask: bytes | None = None
+        self.forced: list[int] | None = None
+        self.by_token: dict[int, State] = {}  # the next ones
+        self.by_text: dict[bytes, State] = {}  # those that have this one as their origin
+        self.departures = 0
 
     def allows(self, token: int) -> bool:
         """False too while the mask is unknown."""
@@ -45,8 +49,11 @@ class State:
 
     def is_settled(self) -> bool:
         """Never where there is a choice of words: a refused draft would show what others chose."""
-        usual = 0 < SETTLED * len(self.next) <= self.departures
-        return usual and (self.in_string or self.one_text)
+        return self.in_string and 0 < SETTLED * len(self.by_token) <= self.departures
+
+    def find(self, text: bytes) -> "State | None":
+        """The state that this text leads to from the origin."""
+        return self.origin.by_text.get(text) if text else self.origin
 
 
 class Automaton(NamedTuple):
@@ -64,20 +71,31 @@ class Automaton(NamedTuple):
         return ordinary and state.allows(token) and token not in self.stops
 
     def after(self, state: State, token: int) -> State | None:
-        return state if self.stays(state, token) else state.next.get(token)
+        """None if that takes the parser."""
+        if self.stays(state, token):
+            return state
+        if known := state.by_token.get(token):
+            return known
+        return state.find(self.text_after(state, token)) if state.allows(token) else None
 
-    def spells(self, tokens: list[int]) -> bool:
-        """Whether the grammar's source has each word of their text, and none is a number."""
-        words = _WORD.findall(b"".join(map(self.vocab.spelling, tokens)))
+    def text_after(self, state: State, token: int) -> bytes:
+        """From the state's origin, less what lies inside the origin's string."""
+        text = state.text + self._spelling(token)
+        if not state.origin.in_string or text.startswith(b'"'):
+            return text
+        rest = _CONTENTS.sub("", text.decode(errors="surrogateescape"), count=1)
+        return rest.encode(errors="surrogateescape")
+
+    def spells(self, state: State, token: int) -> bool:
+        """Whether the grammar's source has each word up to this token, and none is a number."""
+        words = _WORD.findall(_ID.sub(b"", state.text + self._spelling(token)))
         return all(word in self.words and not word.isdigit() for word in words)
 
-    def text_after(self, state: State, tokens: list[int]) -> bytes:
-        """The tokens' text, less the part that lies in the state's string."""
-        by_id = self.strings is not None and self.strings.reads_ids
-        spellings = (b"" if by_id else self.vocab.spelling(token) for token in tokens)
-        pairs = zip(spellings, tokens, strict=True)
-        text = b"".join(spelling or b"\xff%d\xff" % token for spelling, token in pairs)
-        return _CONTENTS.sub(b"", text, count=1) if state.in_string else text
+    def _spelling(self, token: int) -> bytes:
+        """With its id, where the parser may tell it from others that are spelled alike."""
+        spelling = b"" if token in self.stops else self.vocab.spelling(token)
+        by_text = spelling and self.strings and not self.strings.reads_ids
+        return spelling if by_text else b"\xff%d\xff%s" % (token, spelling)
 
 
 class Automata:
@@ -94,7 +112,10 @@ class Automata:
         if (kind := type(parser)) not in self.vocabs:
             self.vocabs[kind] = Vocabulary(parser)
         vocab = self.vocabs[kind]
-        stops = tuple(parser.matcher.stop_token_ids) if isinstance(parser, XgrammarGrammar) else ()
+        if isinstance(parser, XgrammarGrammar):
+            stops = tuple(parser.matcher.stop_token_ids)
+        else:
+            stops = (parser.ll_tokenizer.eos_token,)
         if len(source[1]) > LONGEST_SOURCE:
             return Automaton(State(), b"", None, vocab, stops)
         if len(self.known) >= KEPT_GRAMMARS or self.num_states >= KEPT_STATES:

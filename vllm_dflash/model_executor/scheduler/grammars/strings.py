@@ -21,8 +21,9 @@ _STRING_RULE = re.compile(
     + re.escape(r'(("\"") | ([^\0-\x1f\"\\\r\n] ')
     + r"\1"
     + re.escape(r') | ("\\" ')
-    + r"\S+ \1\)\)( \(=.*)?"
+    + r"(\S+) \1\)\)( \(=.*)?"
 )
+_ESCAPE_RULE = r'(([\"\\/bfnrt]) | ("u" [A-Fa-f0-9] [A-Fa-f0-9] [A-Fa-f0-9] [A-Fa-f0-9]))'
 _STEPS = re.compile(r"There are (\d+) steps")
 _PARSE = re.compile(r"ParserState\(rule_id=(\d+),[^)]*rule_start_pos=(\d+), sub_element_id=0\)")
 
@@ -39,6 +40,7 @@ class FreeStrings(Protocol):
     """Of one grammar."""
 
     reads_ids: bool  # some of its rules tell apart tokens that spell the same text
+    cuts_alike: bool  # outside strings too, a mask does not depend on how text was cut into tokens
 
     def is_inside(self, parser: Any) -> bool:
         """Whether it is between two characters of one, however the text so far is parsed."""
@@ -64,10 +66,14 @@ def free_strings(
 class _ByRules:
     """xgrammar shows its rules, and which of them each live parse is in."""
 
+    cuts_alike = True
+
     def __init__(self, parser: XgrammarGrammar) -> None:
         text = str(parser.ctx.grammar)
         rules = [line for line in text.split("\n") if line and not line.startswith((" ", ")"))]
-        found = (number for number, rule in enumerate(rules) if _STRING_RULE.fullmatch(rule))
+        escapes = {rule.split()[0] for rule in rules if f" ::= {_ESCAPE_RULE}" in rule}
+        strings = enumerate(map(_STRING_RULE.fullmatch, rules))
+        found = (number for number, match in strings if match and match[2] in escapes)
         self.rules = frozenset(found if all(map(_RULE.match, rules)) else ())
         self.reads_ids = "Token" in text
 
@@ -93,6 +99,7 @@ class _ByProbe:
     """llguidance shows nothing, so it is offered a character that the schema never spells."""
 
     reads_ids = False
+    cuts_alike = False  # it forces the tokens that the tokenizer would write after the last one
 
     def __init__(self, parser: GuidanceGrammar, rare: str) -> None:
         self.probe = [parser.ll_tokenizer.greedy_tokenize(each)[0] for each in (rare, '"', ":")]
