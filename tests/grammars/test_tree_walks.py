@@ -40,10 +40,11 @@ def test_allowed_nodes_get_their_masks_and_others_are_ruled_out(way, seed, secon
     elif way == "any back end":
         walk(XgrammarGrammar(tiny.VOCAB, matcher, compiled), "id", tree, bits.numpy(), deadline)
     else:
+        ordered, lines = sorted(paths), bits.numpy().copy()
         for first in range(0, 64, 5):
-            walk_part(
-                matcher, tree, sorted(paths)[first : first + 5], special, bits.numpy(), deadline
-            )
+            cut = slice(first, first + 5)
+            walk_part(matcher, tree, ordered[cut], special, lines[cut], deadline)
+        bits.numpy()[[path[-1] if path else 0 for path in ordered]] = lines
     assert not capfd.readouterr().err
 
     want, usable = torch.empty_like(bits), []

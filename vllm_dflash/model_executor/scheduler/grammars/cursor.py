@@ -1,6 +1,6 @@
 """A request's grammar: its place among the known states, and a parser for where they run out."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 from vllm.v1.request import Request
@@ -17,6 +17,13 @@ from vllm_dflash.model_executor.scheduler.grammars.states import (
 
 NEW_STATES = 64  # that one request may add. Text that goes on being new is unlikely to come again
 MOST_UNREAD = 256  # tokens. A parser that catches up on more would stall the step
+
+
+class Recalled(NamedTuple):
+    """What is known of a tree's nodes."""
+
+    masks: list[bytes | None]  # None for one that is ruled out or unknown
+    unknown: dict[int, State | None]  # those that need the parser, parents first
 
 
 class Cursor(StructuredOutputGrammar):
@@ -58,7 +65,7 @@ class Cursor(StructuredOutputGrammar):
         return not self._lost
 
     def _add_state(self, token: int, last: bool) -> State:
-        """For where the parser now is. Only the `last` of a step's tokens is worth any search."""
+        """For where the parser now is. A state of our own is examined only if a step ends there."""
         before = self.state
         automaton = self.automaton
         shared = self.new_states < NEW_STATES and automaton.spells(before, token)
@@ -91,61 +98,31 @@ class Cursor(StructuredOutputGrammar):
         failed = isinstance(parser, GuidanceGrammar) and parser.ll_matcher.is_error()
         return not (failed or self._lost)
 
-    def known_masks(self, tree: DraftTree) -> list[bytes | None] | None:
-        """Each node's, or None for one that is ruled out. None for all if the parser is needed."""
+    def recall(self, tree: DraftTree) -> Recalled:
         after = self.automaton.after
-        if self.state.mask is None:
-            return None
+        masks = [self.state.mask]
+        unknown: dict[int, State | None] = {} if self.state.mask else {0: self.state}
         states: list[State | None] = [self.state]
-        for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+        for node in range(1, len(tree.tokens)):
+            token = tree.tokens[node]
+            parent = tree.parents[node]
+            above = states[parent]
             state = None
-            if (above := states[parent]) and above.allows(token):
+            if parent in unknown:
+                state = unknown[node] = above and after(above, token)
+            elif above and above.allows(token):
                 state = after(above, token)
-                if state is None:
-                    if not above.is_settled():
-                        return None
-                elif state.ended:
+                if state and state.ended:
                     state = None
-                elif state.mask is None:
-                    return None
+                elif not (state.mask if state else above.is_settled()):
+                    unknown[node] = state
             states.append(state)
-        return [state.mask if state else None for state in states]
+            masks.append(state.mask if state and node not in unknown else None)
+        return Recalled(masks, unknown)
 
-    def shorten(self, tree: DraftTree) -> tuple[DraftTree, list[int]]:
-        """The tree that the parser has to see, and each node's number there; -1 if ruled out."""
-        root = self.state
-        if not root.in_string:
-            return tree, list(range(len(tree.tokens)))
-        short = DraftTree([0], [0])
-        numbers = [0]
-        for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
-            above = numbers[parent]
-            if above == 0 and self.automaton.stays(root, token):
-                numbers.append(0)
-            elif above > 0 or (above == 0 and root.allows(token)):
-                numbers.append(len(short.tokens))
-                short.tokens.append(token)
-                short.parents.append(above)
-            else:
-                numbers.append(-1)
-        return short, numbers
-
-    def remember(self, tree: DraftTree, mask_of: Callable[[int], bytes | None]) -> None:
-        """The masks that a walk has made, for the states that some request has passed before."""
-        if not self.state.departures or not self._is_sound():
-            return
-        states: list[State | None] = []
-        for node, (token, parent) in enumerate(zip(*tree, strict=True)):
-            state: State | None = self.state
-            if node:
-                above = states[parent]
-                state = above and self.automaton.after(above, token)
-            # What lies below a node that the walk did not reach may be anything.
-            if state is None or not state.departures or (mask := mask_of(node)) is None:
-                state = None
-            elif state.mask is None:
-                state.mask = self.automata.keep(mask)
-            states.append(state)
+    def remember(self, state: State, mask: bytes | None) -> None:
+        if mask and state.mask is None and self._is_sound():
+            state.mask = self.automata.keep(mask)
 
     # The rest of vLLM's interface.
 

@@ -1,9 +1,9 @@
 """What the scheduler asks of the grammars in a captured step."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from vllm.v1.request import Request
@@ -13,7 +13,7 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from vllm_dflash.model_executor.messages import DraftTree, TreeMasks
 from vllm_dflash.model_executor.scheduler.grammars import tree_walks
-from vllm_dflash.model_executor.scheduler.grammars.cursor import Cursor
+from vllm_dflash.model_executor.scheduler.grammars.cursor import Cursor, Recalled
 from vllm_dflash.model_executor.scheduler.grammars.forced import ForcedTexts
 from vllm_dflash.model_executor.scheduler.grammars.jobs import Job, Jobs, mask_threads
 from vllm_dflash.model_executor.scheduler.grammars.lines import Lines
@@ -28,6 +28,15 @@ MAX_PARTS = 8
 PART_NODES = 4
 ROOT_ALONE = DraftTree([0], [0])
 NO_MASK = -1  # in place of a line's number. Such a node is not accepted
+
+
+class Walk(NamedTuple):
+    """A request's tree that needs its parser."""
+
+    position: int
+    cursor: Cursor
+    tree: DraftTree
+    recalled: Recalled
 
 
 class Grammars:
@@ -68,7 +77,7 @@ class Grammars:
         sizes = [len(tree.tokens) for tree in own]
         self.lines.start(sum(sizes))
         numbers: list[list[int]] = []  # of each request's lines
-        unknown: dict[int, Cursor] = {}  # by position
+        walks: list[Walk] = []
         jobs: list[Job] = []
         for request, tree in zip(requests, own, strict=True):
             grammar = request.structured_output_request.grammar
@@ -78,20 +87,20 @@ class Grammars:
                 numbers.append([self.lines.add(_all_but(self.vocab_size, ()))] * len(tree.tokens))
             elif not isinstance(grammar, Cursor):
                 first, bits = self.lines.reserve(len(tree.tokens))
-                walk = partial(tree_walks.walk, grammar, request.request_id, tree, bits)
-                jobs.append(Job(request.request_id, len(bits), walk))
+                fill = partial(tree_walks.walk, grammar, request.request_id, tree, bits)
+                jobs.append(Job(request.request_id, len(bits), fill))
                 numbers.append(list(range(first, first + len(bits))))
-            elif known := grammar.known_masks(tree):
-                numbers.append(self._add(known, tree))
-            else:
-                unknown[len(numbers)] = grammar
+            elif (recalled := grammar.recall(tree)).unknown:
+                walks.append(Walk(len(numbers), grammar, tree, recalled))
                 numbers.append([])
+            else:
+                numbers.append(self._add(recalled.masks, tree))
         cores = mask_threads()
-        parts = max(1, min(cores // max(len(unknown), 1), MAX_PARTS))
-        results = {i: self._walk(cursor, own[i], parts, jobs) for i, cursor in unknown.items()}
+        parts = max(1, min(cores // max(len(walks), 1), MAX_PARTS))
+        lines = [self._plan(walk, parts, jobs) for walk in walks]
         self.jobs.run(jobs, cores)
-        for position, result in results.items():
-            numbers[position] = result()
+        for walk, filled in zip(walks, lines, strict=True):
+            numbers[walk.position] = self._finish(walk, filled)
         width = max(sizes, default=1)
         table = np.array([row + [NO_MASK] * (width - len(row)) for row in numbers], dtype=np.int32)
         return TreeMasks(req_ids, self.lines.bits[: self.lines.used], table.reshape(-1, width))
@@ -105,47 +114,51 @@ class Grammars:
                 numbers.append(NO_MASK if mask is None else self.lines.add(mask))
         return numbers
 
-    def _walk(
-        self, cursor: Cursor, whole: DraftTree, parts: int, jobs: list[Job]
-    ) -> Callable[[], list[int]]:
-        """Adds the jobs that make a tree's masks. After them, the result numbers its lines."""
-        tree, nodes = cursor.shorten(whole)
-        size = len(tree.tokens)
-        parser = cursor.parser()
-        if isinstance(parser, GuidanceGrammar):
-            found: list[bytes | None] = []
-            walk = partial(tree_walks.walk_copies, parser, tree, found, cursor.state.mask)
-            jobs.append(Job(cursor.req_id, size, walk))
-        else:
-            first, bits = self.lines.reserve(size)
-            jobs += self._walks(cursor.req_id, parser, tree, bits, parts)
+    def _plan(self, walk: Walk, parts: int, jobs: list[Job]) -> dict[int, int]:
+        """Adds the jobs that make the unknown masks. Returns the nodes' lines that they fill."""
+        if isinstance(parser := walk.cursor.parser(), XgrammarGrammar):
+            return self._plan_lines(walk, parser, parts, jobs)
+        fill = partial(tree_walks.walk_copies, parser, walk.tree, *walk.recalled)
+        jobs.append(Job(walk.cursor.req_id, len(walk.recalled.unknown), fill))
+        return {}
 
-        def result() -> list[int]:
-            numbers: Sequence[int]
-            if isinstance(parser, GuidanceGrammar):
-                cursor.remember(tree, found.__getitem__)
-                numbers = self._add(found, tree)
-            else:
-                cursor.remember(tree, lambda i: bits[i].tobytes() if bits[i].any() else None)
-                numbers = range(first, first + size)
-            return [NO_MASK if node < 0 else numbers[node] for node in nodes]
-
-        return result
-
-    def _walks(
-        self, req_id: str, grammar: XgrammarGrammar, tree: DraftTree, bits: np.ndarray, parts: int
-    ) -> list[Job]:
-        matcher = grammar.matcher
+    def _plan_lines(
+        self, walk: Walk, parser: XgrammarGrammar, parts: int, jobs: list[Job]
+    ) -> dict[int, int]:
+        _, cursor, tree, (_, unknown) = walk
+        job = partial(Job, cursor.req_id)
+        first, bits = self.lines.reserve(len(unknown))
         size = max(-(-len(bits) // parts), PART_NODES)
-        if size >= len(bits):
-            return [Job(req_id, len(bits), partial(tree_walks.walk_natively, matcher, tree, bits))]
+        if len(tree.tokens) == len(bits) <= size:
+            jobs.append(
+                job(len(bits), partial(tree_walks.walk_natively, parser.matcher, tree, bits))
+            )
+            return {node: first + node for node in unknown}
         if self.special is None:
-            self.special = frozenset(grammar.ctx.tokenizer_info.special_token_ids)
+            self.special = frozenset(parser.ctx.tokenizer_info.special_token_ids)
         # Depth first, so that a part's nodes share most of their ancestors.
-        paths = sorted(tree_walks.paths_of(tree))
-        cuts = [paths[first : first + size] for first in range(0, len(paths), size)]
-        walk = partial(tree_walks.walk_part, matcher, tree)
-        return [Job(req_id, len(cut), partial(walk, cut, self.special, bits)) for cut in cuts]
+        every = tree_walks.paths_of(tree)
+        paths = sorted(every[node] for node in unknown)
+        part = partial(tree_walks.walk_part, parser.matcher, tree)
+        for at in range(0, len(paths), size):
+            cut = paths[at : at + size]
+            jobs.append(job(len(cut), partial(part, cut, self.special, bits[at : at + size])))
+        return {path[-1] if path else 0: first + line for line, path in enumerate(paths)}
+
+    def _finish(self, walk: Walk, filled: Mapping[int, int]) -> list[int]:
+        """The numbers of the tree's lines. The cursor learns the new masks."""
+        _, cursor, tree, (masks, unknown) = walk
+        numbers = self._add(masks, tree)
+        for node, line in filled.items():
+            numbers[node] = line
+        for node, state in unknown.items():
+            # Only a state that some request has passed before is likely to come again. Below a
+            # node that the walk did not reach, a line may hold anything.
+            if state and state.departures and (node == 0 or masks[tree.parents[node]]):
+                if node in filled and (bits := self.lines.bits[filled[node]]).any():
+                    masks[node] = bits.tobytes()
+                cursor.remember(state, masks[node])
+        return numbers
 
     def _reasons(self, request: Request) -> bool:
         """Whether the grammar has yet to begin, behind a reasoning parser."""

@@ -112,10 +112,7 @@ class Automata:
         if (kind := type(parser)) not in self.vocabs:
             self.vocabs[kind] = Vocabulary(parser)
         vocab = self.vocabs[kind]
-        if isinstance(parser, XgrammarGrammar):
-            stops = tuple(parser.matcher.stop_token_ids)
-        else:
-            stops = (parser.ll_tokenizer.eos_token,)
+        stops = _stop_tokens(parser)
         if len(source[1]) > LONGEST_SOURCE:
             return Automaton(State(), b"", None, vocab, stops)
         if len(self.known) >= KEPT_GRAMMARS or self.num_states >= KEPT_STATES:
@@ -136,3 +133,9 @@ class Automata:
         self.known.clear()
         self.masks.clear()
         self.num_states = 0
+
+
+def _stop_tokens(parser: XgrammarGrammar | GuidanceGrammar) -> tuple[int, ...]:
+    if isinstance(parser, XgrammarGrammar):
+        return tuple(parser.matcher.stop_token_ids)
+    return (parser.ll_tokenizer.eos_token,)

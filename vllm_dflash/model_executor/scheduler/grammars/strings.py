@@ -56,11 +56,15 @@ def free_strings(
     if isinstance(parser, XgrammarGrammar):
         with_json = kind in (*_JSON, StructuredOutputOptions.STRUCTURAL_TAG)
         return _ByRules(parser) if with_json else None
-    if kind not in _JSON or not _is_simple(schema := json.loads(text or "{}")):
+    if kind not in _JSON or not _is_simple(schema := json.loads(text or "{}", parse_int=float)):
         return None
     spelled = json.dumps(schema)
-    rare = next((each for each in _RARE_CHARACTERS if each not in spelled), None)
-    return _ByProbe(parser, rare) if rare else None
+    tokenize = parser.ll_tokenizer.greedy_tokenize
+    for rare in (each for each in _RARE_CHARACTERS if each not in spelled):
+        probe = [token for each in (rare, '"', ":") for token in tokenize(each)]
+        if len(probe) == 3:  # a vocabulary may lack one of them
+            return _ByProbe(probe)
+    return None
 
 
 class _ByRules:
@@ -101,8 +105,9 @@ class _ByProbe:
     reads_ids = False
     cuts_alike = False  # it forces the tokens that the tokenizer would write after the last one
 
-    def __init__(self, parser: GuidanceGrammar, rare: str) -> None:
-        self.probe = [parser.ll_tokenizer.greedy_tokenize(each)[0] for each in (rare, '"', ":")]
+    def __init__(self, probe: list[int]) -> None:
+        """The tokens of that character, of a quote and of a colon."""
+        self.probe = probe
 
     def is_inside(self, parser: GuidanceGrammar) -> bool:
         # A key would take the colon too. Its text matters, since it may not repeat a declared one.

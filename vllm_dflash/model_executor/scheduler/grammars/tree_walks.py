@@ -42,11 +42,11 @@ def walk_part(
     bits: np.ndarray,
     deadline: float,
 ) -> None:
-    """Some of the nodes, on a copy of an xgrammar matcher. It would complain of `special` ones."""
+    """A line for each path, on a copy of an xgrammar matcher. It complains of `special` tokens."""
     matcher = matcher.fork()
     read: list[int] = []
     refused: set[int] = set()
-    for path in paths:
+    for line, path in enumerate(paths):
         if path and time.perf_counter() > deadline:
             refused.add(path[-1])
         if refused.isdisjoint(path):
@@ -62,45 +62,47 @@ def walk_part(
                 refused.add(node)
                 break
         if refused.isdisjoint(path):
-            matcher.fill_next_token_bitmask(bits, path[-1] if path else 0)
+            matcher.fill_next_token_bitmask(bits, line)
         else:
-            bits[path[-1]] = 0
+            bits[line] = 0
 
 
 def walk_copies(
     grammar: GuidanceGrammar,
     tree: DraftTree,
     masks: list[bytes | None],
-    root_mask: bytes | None,
+    nodes: Container[int],
     deadline: float,
 ) -> None:
-    """Appends each node's mask, or None. A mask that equals its parent's is the same object.
+    """Fills in these nodes' masks, or leaves None. One that equals its parent's is that object.
 
     llguidance cannot roll back under `stop=` or `max_tokens=`, and never leaves an error.
     """
-    masks.append(root_mask or grammar.ll_matcher.compute_bitmask())
-    grammar.check_error()
+    if 0 in nodes:
+        masks[0] = grammar.ll_matcher.compute_bitmask()
+        grammar.check_error()
     end = grammar.ll_tokenizer.eos_token
+    last_child: dict[int, int] = {}  # on the way to one of the nodes
+    way = []
+    for node in range(len(tree.tokens) - 1, 0, -1):
+        if node in nodes or node in last_child:
+            last_child.setdefault(tree.parents[node], node)
+            way.append(node)
     matchers = {0: grammar.ll_matcher}
-    last_child = {parent: node for node, parent in enumerate(tree.parents) if parent}
-    for node in range(1, len(tree.tokens)):
+    for node in reversed(way):
         token = tree.tokens[node]
         parent = tree.parents[node]
         above = masks[parent]
-        mask = None
-        allowed = above and above[token >> 3] >> (token & 7) & 1
+        allowed = parent in matchers and above and above[token >> 3] >> (token & 7) & 1
         if allowed and token != end and time.perf_counter() < deadline:
             matcher = matchers[parent]
-            if last_child.get(parent) != node:
+            if parent == 0 or last_child[parent] != node:
                 matcher = matcher.deep_copy()
             matcher.consume_token(token)
-            mask = matcher.compute_bitmask()
-            if mask == above:
-                mask = above
             matchers[node] = matcher
-            if matcher.is_error():
-                mask = None
-        masks.append(mask)
+            if node in nodes:
+                mask = matcher.compute_bitmask()
+                masks[node] = None if matcher.is_error() else above if mask == above else mask
 
 
 def walk(grammar: Any, req_id: str, tree: DraftTree, bits: np.ndarray, deadline: float) -> None:
