@@ -207,10 +207,10 @@ flashinfer)
 fa2)
     backend '{"attention_config": {"flash_attn_version": 2}}'
     ;;
-cache) # vLLM sizes each cache, so the engines run one at a time. Plain decoding's holds about 48
+cache) # vLLM sizes each cache, so the engines run one at a time. Plain decoding's holds about 56
     python3 "$here/prompts/long_prompts.py" smol prompts.jsonl --tokens 2000 --count 192 > cache.jsonl
-    bench wide/target wide/dspark{,-random} --prompts cache.jsonl --clients 96 --passes 1 \
-        --requests-per-client 2 --contenders plain stock-3-fullgraph-topk@dspark ours \
+    bench wide/target wide/dspark{,-random} --prompts cache.jsonl --clients 112 --passes 1 \
+        --requests-per-client 3 --contenders plain stock-3-fullgraph-topk@dspark ours \
         --engine-args '{"kv_cache_memory_bytes": null, "gpu_memory_utilization": 0.3}'
     ;;
 gain) # long passes, since the gain is unknown for the first few hundred steps at a load
