@@ -55,7 +55,8 @@ def test_start_up_counts_the_logits_that_serving_can_need_and_no_more():
     assert warmed == runner.logits_block.rows == 4 + 20
     with mock.patch.object(runner.logits_block, "make") as make:
         runner.profile_run()
-    make.assert_called_once()
+    last, aux = runner.parts.hidden_states
+    make.assert_called_once_with(beside=128 * (last.shape[1] + aux.shape[1]) * last.itemsize)
     assert_matches_transformers(generate(llm, max_tokens=4), "qwen3")
 
 

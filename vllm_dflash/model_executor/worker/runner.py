@@ -92,7 +92,9 @@ class Runner(GPUModelRunner):
         if self.device.type == "cuda" and self.compiler.enabled:
             start_compiling_top_k(self.compiler.start, self.vocab_size, self.device)
         super().profile_run(*args, **kwargs)
-        self.logits_block.make()  # vLLM's own profile verifies no drafts
+        # vLLM's own profile verifies no drafts. A step holds its hidden states beside their logits.
+        states = set(self.parts.hidden_states) if self.parts else ()
+        self.logits_block.make(beside=self.max_num_tokens * sum(each[0].nbytes for each in states))
 
     def profile_drafter(self, aux_hidden_states: list[Tensor]) -> None:
         """Compile the drafter, and show vLLM the memory that a long prompt needs in it."""

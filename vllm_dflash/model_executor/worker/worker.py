@@ -37,7 +37,9 @@ class Worker(Base):
         compile_large_steps(self.model_runner)
         times = super()._compile_or_warm_up_model()
         if self.rank == 0:
-            budget = None if emulator.enabled() else self.requested_memory
+            budget = None
+            if not emulator.enabled():  # by default vLLM asks for the card, and takes what is free
+                budget = min(self.requested_memory, self.init_snapshot.free_memory)
             logger.info("%s", summary(self.model_runner, times.num_kv_blocks, budget))
         return times
 

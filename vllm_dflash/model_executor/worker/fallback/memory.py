@@ -25,9 +25,9 @@ class LogitsBlock:
         copied = min(self.rows, get_max_chunk_logits(vocab_size))  # to float32, for sampling
         self.size = vocab_size * (self.rows * model.head_dtype.itemsize + copied * 4)
 
-    def make(self) -> None:
-        """It is freed at once, and stays in torch's cache."""
-        torch.empty(self.size, dtype=torch.uint8, device=self.device)
+    def make(self, beside: int = 0) -> None:
+        """It is freed at once, and stays in torch's cache. `beside` adds that many bytes."""
+        torch.empty(self.size + beside, dtype=torch.uint8, device=self.device)
 
     def expect(self, rows: int) -> None:
         """Start-up ends by emptying that cache, so the first step that needs the block makes it."""
