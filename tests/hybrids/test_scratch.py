@@ -48,9 +48,9 @@ def test_steps_keep_to_the_rows_that_the_layers_have():
         assert 6 <= max(rows) <= 7 and any(any(step.accepted) for step in policy.outcomes)
 
 
-@pytest.mark.parametrize("cache_gib, rows", [(2, 256), (17, 384), (60, 1408), (120, 2048)])
+@pytest.mark.parametrize("cache_gib, rows", [(2, 256), (17, 288), (60, 1024), (120, 2048)])
 def test_scratch_takes_a_small_share_of_the_cache(device, cache_gib, rows):
-    """At Qwen3.8-27B's shape, where an H100 has about 17 GiB left."""
+    """At Qwen3.8-27B's shape."""
     import torch
 
     from vllm_dflash.model_executor.models.hybrids.ssm.scratch import make_scratch
@@ -65,7 +65,7 @@ def test_scratch_takes_a_small_share_of_the_cache(device, cache_gib, rows):
     )
     scratch = make_scratch(config, Sizes(16, 48, 128, 128, 3, 11), 48, "meta")
     assert scratch.inputs.shape[1] == rows
-    assert rows == 256 or sum(each.nbytes for each in scratch) <= 0.04 * cache_gib * GIB
+    assert rows == 256 or sum(each.nbytes for each in scratch) <= 0.03 * cache_gib * GIB
 
 
 @forked
