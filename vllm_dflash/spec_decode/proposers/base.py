@@ -1,6 +1,5 @@
 """The interface of every source of drafts, and what those that run a model have in common."""
 
-import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from vllm_dflash.spec_decode.batch import Batch
 from vllm_dflash.spec_decode.buffers import Pool, Rows, Verdict
-from vllm_dflash.spec_decode.chunks import chunk_rows
+from vllm_dflash.spec_decode.chunks import chunk_rows, even_chunks
 from vllm_dflash.spec_decode.kernels.attention.tiles import Pass
 from vllm_dflash.spec_decode.kernels.drafting.candidates import Candidates, shortlist
 from vllm_dflash.spec_decode.kernels.drafting.expand import Guide, Vocabulary, expand
@@ -82,10 +81,9 @@ class Proposer(DraftSource):
         """`hidden` has each request's nodes at `level`, or else its one row for each level."""
         hidden = hidden.to(self.drafter.head_dtype).unflatten(0, (num_reqs, -1))
         most = max(chunk_rows(self.batch.vocab_size) // hidden.shape[1], 1)
-        step = math.ceil(num_reqs / math.ceil(num_reqs / most))  # even chunks
         parts = [
-            self.shortlist(self._logits(pool, hidden[at : at + step], at, level), at, level)
-            for at in range(0, num_reqs, step)
+            self.shortlist(self._logits(pool, hidden[cut], cut.start, level), cut.start, level)
+            for cut in even_chunks(num_reqs, most)
         ]
         return Candidates(*map(torch.cat, zip(*parts, strict=True))) if parts[1:] else parts[0]
 

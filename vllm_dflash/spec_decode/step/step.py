@@ -1,6 +1,5 @@
 """The captured step. Each stage replays graphs on the step's own buffers, and waits for nothing."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from vllm_dflash.compat import async_copy_to_np
 from vllm_dflash.spec_decode.buffers import LogitsRows, Rows
-from vllm_dflash.spec_decode.chunks import chunk_rows
+from vllm_dflash.spec_decode.chunks import chunk_rows, even_chunks
 from vllm_dflash.spec_decode.kernels.drafting.successor_notes import Verified
 from vllm_dflash.spec_decode.kernels.verify.accept import accept, advance
 from vllm_dflash.spec_decode.kernels.verify.layout import lay_out
@@ -117,9 +116,8 @@ class CapturedStep:
             torch.cat(aux, dim=-1, out=self.hidden_states.aux[: shape.num_tokens])
 
     def accept(self, size: int, sampling_mode: SamplingMode, lora: bool) -> None:
-        # Even chunks that start on 16 bytes, or Triton would compile each kernel a second time.
-        step = 4 * math.ceil(size / math.ceil(size / self.chunk) / 4)
-        chunks = (slice(first, min(first + step, size)) for first in range(0, size, step))
+        # They start on 16 bytes, or Triton would compile each kernel a second time.
+        chunks = even_chunks(size, self.chunk, multiple=4)
         parts = [self._sample_rows(chunk, sampling_mode, lora) for chunk in chunks]
         sampled = torch.cat(parts) if len(parts) > 1 else parts[0]
         cu_num_logits = self.logits_rows.cu_num_logits
