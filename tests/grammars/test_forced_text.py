@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import target, tiny
 from vllm_dflash.model_executor.scheduler.grammars import forced
+from vllm_dflash.model_executor.scheduler.grammars.vocabulary import Vocabulary
 
 DEPTH = 7
 
@@ -27,7 +28,8 @@ def request_with(tokenizer, source, read=""):
     grammar = XgrammarGrammar(tiny.VOCAB, xgrammar.GrammarMatcher(compiled), compiled)
     assert grammar.matcher.accept_string(read)
     structured = SimpleNamespace(structured_output_key=source)
-    return SimpleNamespace(structured_output_request=structured, cache_salt=None), grammar
+    request = SimpleNamespace(structured_output_request=structured, cache_salt=None)
+    return request, grammar, Vocabulary(grammar)
 
 
 DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40 ::= "a"'
@@ -46,10 +48,10 @@ DOUBLING = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40)) + 'r40 ::
     ids=["endless", "repeated", "doubling", "a key", "may end", "a choice"],
 )
 def test_forced_text(tokenizer, source, text):
-    request, grammar = request_with(tokenizer, source)
+    request, grammar, vocab = request_with(tokenizer, source)
     matcher = grammar.matcher
     before = matcher._debug_print_internal_state()
-    tokens = forced.ForcedTexts(tiny.VOCAB, DEPTH).of(request, grammar, math.inf)
+    tokens = forced.ForcedTexts(tiny.VOCAB, DEPTH).of(request, grammar, vocab, math.inf)
     assert tokens == tokenizer.encode(text, add_special_tokens=False)
     assert matcher._debug_print_internal_state() == before
 

@@ -32,16 +32,19 @@ class ForcedTexts:
     def __init__(self, vocab_size: int, max_draft_len: int) -> None:
         self.max_draft_len = max_draft_len
         self.mask = np.zeros((1, -(-vocab_size // 32)), dtype=np.int32)
-        self.vocab: Vocabulary | None = None
         self.known: dict[int, Forced] = {}
 
-    def of(self, request: Request, grammar: Parser, time_limit: float) -> list[int]:
+    def of(
+        self, request: Request, grammar: Parser, vocab: Vocabulary, time_limit: float
+    ) -> list[int]:
         if isinstance(grammar, GuidanceGrammar):
             # On a copy: llguidance ends a long search by leaving the matcher in error.
             return grammar.ll_matcher.deep_copy().compute_ff_tokens()[: self.max_draft_len]
-        return self._recall(request, grammar, time_limit)
+        return self._recall(request, grammar, vocab, time_limit)
 
-    def _recall(self, request: Request, grammar: XgrammarGrammar, time_limit: float) -> list[int]:
+    def _recall(
+        self, request: Request, grammar: XgrammarGrammar, vocab: Vocabulary, time_limit: float
+    ) -> list[int]:
         structured = request.structured_output_request
         state = _POSITIONS.sub("", grammar.matcher._debug_print_internal_state())
         key = hash((structured.structured_output_key, request.cache_salt, state))
@@ -50,11 +53,12 @@ class ForcedTexts:
         if forced is None or (forced.tokens and not _allows(grammar, forced.text)):
             if len(self.known) >= KEPT_STATES:
                 self.known.clear()
-            forced = self.known[key] = self._search(grammar, time.perf_counter() + time_limit)
+            forced = self.known[key] = self._search(
+                grammar, vocab, time.perf_counter() + time_limit
+            )
         return forced.tokens
 
-    def _search(self, grammar: XgrammarGrammar, deadline: float) -> Forced:
-        vocab = self.vocab = self.vocab or Vocabulary(grammar)
+    def _search(self, grammar: XgrammarGrammar, vocab: Vocabulary, deadline: float) -> Forced:
         matcher = grammar.matcher
         tokens: list[int] = []
         while len(tokens) < self.max_draft_len and time.perf_counter() < deadline:

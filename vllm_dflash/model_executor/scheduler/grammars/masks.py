@@ -64,7 +64,8 @@ class Grammars:
         if request.request_id in self.jobs.slow or state.forced == [] or self._reasons(request):
             return []
         if state.forced is None:
-            state.forced = self.forced.of(request, cursor.parser(), self.jobs.time_limit)
+            vocab = cursor.automaton.vocab
+            state.forced = self.forced.of(request, cursor.parser(), vocab, self.jobs.time_limit)
         return state.forced
 
     def masks(
